@@ -1,0 +1,26 @@
+"""The operands shared by every version of the multi-LoRA product."""
+
+from typing import NamedTuple
+
+import jax
+
+
+class Segments(NamedTuple):
+    """Runs of consecutive rows that share an adapter slot, in row order.
+
+    Base-model rows are in no segment. Unused segments come last and are empty (start == end == 0).
+    """
+
+    starts: jax.Array  # [segments] int32
+    ends: jax.Array  # [segments] int32
+    slots: jax.Array  # [segments] int32
+
+
+class Bank(NamedTuple):
+    """Every slot's weights for one projection, which may fuse several parts (query, key and value).
+
+    Lower ranks and untouched parts are padded with zeros, and LoRA's scale is folded into `b`.
+    """
+
+    a: jax.Array  # [slots, parts * rank, in]
+    b: jax.Array  # [slots, rank, out]; a part's columns multiply that part's rows of `a`

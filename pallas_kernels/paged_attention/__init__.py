@@ -1,0 +1,33 @@
+"""Causal attention of a ragged batch over a paged pool of keys and values."""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+import jax
+
+from pallas_kernels import Backend
+from pallas_kernels.paged_attention.batch import RaggedBatch
+
+__all__ = ["RaggedBatch", "paged_attention", "plan_attention"]
+
+
+def _version(backend: Backend) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{backend}")
+
+
+def plan_attention(batch: RaggedBatch, *, num_tokens: int, group_size: int, backend: Backend) -> Any:
+    """Split a step into work items, once for all layers. `group_size` is query heads per KV head."""
+    return _version(backend).plan(batch, num_tokens=num_tokens, group_size=group_size)
+
+
+def paged_attention(
+    queries: jax.Array, pool: jax.Array, plan: Any, *, scale: float, backend: Backend
+) -> jax.Array:
+    """Attend each query to its sequence's positions up to its own.
+
+    queries: [tokens, heads, head_dim]; consecutive heads share a KV head.
+    pool: [pages, 2, kv_heads, page_size, head_dim], keys then values. Unused places may hold NaN.
+    Returns [tokens, heads, head_dim], with zeros in the rows of no sequence.
+    """
+    return _version(backend).attend(queries, pool, plan, scale=scale)

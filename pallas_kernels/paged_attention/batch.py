@@ -1,0 +1,16 @@
+"""The description of one ragged step, shared by every version of paged attention."""
+
+from typing import NamedTuple
+
+import jax
+
+
+class RaggedBatch(NamedTuple):
+    """Sequences packed on one token axis. Unused sequences come last and have no queries.
+
+    A sequence's queries are its last positions; their keys and values are already in the pool.
+    """
+
+    query_starts: jax.Array  # [sequences + 1] int32, cumulative
+    kv_lengths: jax.Array  # [sequences] int32, this step's tokens included
+    page_table: jax.Array  # [sequences, max_pages] int32; entries past the length are 0
