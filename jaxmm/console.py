@@ -1,0 +1,51 @@
+"""What the commands share: logs on stderr, and one line in place of a traceback."""
+
+import logging
+import os
+import sys
+from typing import NoReturn
+
+import typer
+
+from jaxmm.errors import JaxmmError
+
+INTERRUPTED_STATUS = 130  # 128 + SIGINT, as shells report it
+
+
+class _LevelFormatter(logging.Formatter):
+    """Progress is printed bare; warnings and errors say what they are."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        message = super().format(record)
+        return message if record.levelno < logging.WARNING else f"{record.levelname.capitalize()}: {message}"
+
+
+def run_command(app: typer.Typer) -> None:
+    """Run `app` with jaxmm's log on stderr. An expected failure ends in one message and a non-zero status."""
+    # Without torch, transformers announces at import that models are unavailable. Ours are not.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_LevelFormatter())
+    logger = logging.getLogger("jaxmm")
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # absl, under Orbax, adds a root handler that would print each line again
+    try:
+        app()
+    except (JaxmmError, OSError) as error:
+        _fail(f"Error: {error}", status=1)
+    except (KeyboardInterrupt, SystemExit) as stop:
+        # Typer turns Ctrl-C inside a command into a silent exit.
+        if isinstance(stop, SystemExit) and stop.code != INTERRUPTED_STATUS:
+            raise
+        _fail("Interrupted.", status=INTERRUPTED_STATUS)
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+def _fail(message: str, *, status: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(status)
