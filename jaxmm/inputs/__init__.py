@@ -1,0 +1,1 @@
+"""A request becomes tokens and image spans."""

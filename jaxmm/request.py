@@ -1,0 +1,189 @@
+"""What goes into the engine and what comes out."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from jaxmm.errors import InputError, JaxmmError
+
+MAX_LOGPROBS = 20
+# Counts and token ids travel to the device as int32, and real numbers as float32.
+_MAX_INT = 2**31 - 1
+_MAX_FLOAT = float(np.finfo(np.float32).max)
+_MIN_FLOAT = float(np.finfo(np.float32).tiny)
+_REAL = (int, float, np.integer, np.floating)
+
+ImageSource: TypeAlias = str | os.PathLike | bytes | Image.Image | np.ndarray
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop. The default is greedy, until a stop token or the context's end.
+
+    Attributes:
+        max_tokens: The most tokens to generate.
+        min_tokens: No stop token or stop string ends the text before this many tokens.
+        temperature: 0 is greedy.
+        top_p: Sample from the likeliest tokens whose probabilities sum to this.
+        top_k: Sample from this many likeliest tokens; 0 or -1 is all.
+        min_p: Drop tokens less likely than this share of the likeliest one's probability.
+        seed: Makes the draws repeatable.
+        n: How many samples to draw.
+        stop: A string or several that end the text. The text is cut before it.
+        stop_token_ids: Tokens that end the text, beside the model's own.
+        ignore_eos: Go on past the model's own stop tokens.
+        presence_penalty: Subtracted from the logit of each token generated so far.
+        frequency_penalty: The same, once for each time that it was generated.
+        repetition_penalty: Above 1, makes tokens of the prompt and of the output less likely.
+        logprobs: Give each generated token's log-probability, and those of this many likeliest tokens.
+        prompt_logprobs: The same for the prompt's tokens.
+        skip_special_tokens: Leave special tokens out of the text.
+    """
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    n: int = 1
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        for name, check in _CHECKS.items():
+            object.__setattr__(self, name, check(name, getattr(self, name)))
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens}).")
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One prompt or conversation. Its content is checked when it runs, so that `return_errors` covers it.
+
+    Attributes:
+        prompt: Text, which is one user turn, or token ids.
+        messages: A conversation in OpenAI's or transformers' form, in place of `prompt`.
+        images: One image or several: a path, bytes, a `data:` or http(s) URL, a PIL image or a uint8 array.
+        adapter: A registered name, `"base"` for none, or None for the engine's default.
+        raw: Use `prompt` as it is, without the chat template.
+        params: These win over the call's.
+    """
+
+    prompt: str | Sequence[int] | np.ndarray | None = None
+    _: KW_ONLY
+    messages: Sequence[Mapping[str, Any]] | None = None
+    images: ImageSource | Sequence[ImageSource] | None = None
+    adapter: str | None = None
+    raw: bool = False
+    params: SamplingParams | None = None
+
+
+@dataclass(kw_only=True)
+class Result:
+    """The answer to one request.
+
+    Attributes:
+        adapter: The adapter that ran; None is the base model.
+        logprobs: Each generated token's log-probability, from the raw distribution.
+        top_logprobs: For each generated token, the likeliest token ids and their log-probabilities.
+        prompt_logprobs: As `logprobs`, for the prompt. The first token has none.
+        cached_tokens: How many prompt tokens came from the prefix cache.
+        samples: All `n` samples. This result's own fields are those of the first.
+        error: With `return_errors=True`, why the request did not run.
+    """
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: Literal["stop", "length", "error"] = "stop"
+    adapter: str | None = None
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    prompt_logprobs: list[float | None] | None = None
+    top_prompt_logprobs: list[dict[int, float] | None] | None = None
+    prompt_token_ids: list[int] = field(default_factory=list, repr=False)
+    cached_tokens: int = 0
+    samples: list["Result"] = field(default_factory=list, repr=False)
+    error: JaxmmError | None = None
+
+
+# A check takes a field's name and value, and returns the value as a plain Python one.
+_Check: TypeAlias = Callable[[str, Any], Any]
+
+
+def _integer(low: int, high: int = _MAX_INT) -> _Check:
+    def check(name: str, value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, int | np.integer) or not low <= value <= high:
+            raise InputError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
+        return int(value)
+
+    return check
+
+
+def _number(low: float, high: float, wording: str) -> _Check:
+    def check(name: str, value: Any) -> float:
+        if isinstance(value, bool) or not isinstance(value, _REAL) or not low <= value <= high:
+            raise InputError(f"{name} must be a number {wording}, not {value!r}.")
+        return float(value)
+
+    return check
+
+
+def _optional(check: _Check) -> _Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def _strings(name: str, value: Any) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    strings = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise InputError(f"{name} must be a non-empty string or a list of them, not {value!r}.")
+    return strings
+
+
+def _token_ids(name: str, value: Any) -> tuple[int, ...]:
+    if value is None:
+        return ()
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        raise InputError(f"{name} must be a list of token ids, not {value!r}.")
+    return tuple(_integer(0)(f"Each of {name}", token_id) for token_id in value)
+
+
+_CHECKS: dict[str, _Check] = {
+    "max_tokens": _optional(_integer(1)),
+    "min_tokens": _integer(0),
+    "temperature": _number(0, _MAX_FLOAT, "of 0 or more"),
+    "top_p": _number(_MIN_FLOAT, 1, "above 0 and at most 1"),
+    "top_k": _integer(-1),
+    "min_p": _number(0, 1, "from 0 to 1"),
+    "seed": _optional(_integer(-(2**63), 2**64 - 1)),
+    "n": _integer(1),
+    "stop": _strings,
+    "stop_token_ids": _token_ids,
+    "ignore_eos": _flag,
+    "presence_penalty": _number(-2, 2, "from -2 to 2"),
+    "frequency_penalty": _number(-2, 2, "from -2 to 2"),
+    "repetition_penalty": _number(_MIN_FLOAT, _MAX_FLOAT, "above 0"),
+    "logprobs": _optional(_integer(0, MAX_LOGPROBS)),
+    "prompt_logprobs": _optional(_integer(0, MAX_LOGPROBS)),
+    "skip_special_tokens": _flag,
+}
