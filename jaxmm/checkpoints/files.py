@@ -1,0 +1,87 @@
+"""The names of a model folder's files, and readers for the small ones."""
+
+import json
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from jaxmm.errors import CheckpointError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MANIFEST = "jaxmm.json"
+ORBAX_FOLDER = "weights"
+
+# Glob patterns for all that a model needs besides its weights. Only these are downloaded and converted.
+SETTINGS_FILES = (
+    CONFIG,
+    GENERATION_CONFIG,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+
+
+def reject_lfs_pointer(path: Path, first_bytes: bytes) -> None:
+    """A clone made without Git LFS holds a short text file in place of each large one."""
+    if first_bytes.startswith(b"version https://git-lfs"):
+        raise CheckpointError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
+        )
+
+
+def unreadable(path: Path, error: OSError) -> CheckpointError:
+    """The error to raise when the system cannot open or read `path`."""
+    if isinstance(error, FileNotFoundError):
+        state = "a link to a file that no longer exists" if path.is_symlink() else "missing"
+        return CheckpointError(f"{path} is {state}.")
+    return CheckpointError(f"Cannot read {path}: {error.strerror or error}.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file, which may be UTF-8 or UTF-16, with or without a byte order mark."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from error
+    reject_lfs_pointer(path, data)
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        cause = error if data.strip() else "the file is empty"
+        raise CheckpointError(f"{path} is not valid JSON: {cause}.") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object, but holds {type(value).__name__}.")
+    return value
+
+
+def read_weight_map(index: Path) -> dict[str, str]:
+    """The shard of each tensor, as a path inside the index's folder."""
+    weight_map = read_json(index).get("weight_map")
+    if not (
+        isinstance(weight_map, dict)
+        and weight_map
+        and all(isinstance(shard, str) and shard.isprintable() for shard in weight_map.values())
+    ):
+        raise CheckpointError(f'{index} has no "weight_map" from tensor names to file names.')
+    for shard in set(weight_map.values()):
+        # Judged by spelling, since the Hub cache's own links do lead outside the folder.
+        # Windows rules cover both kinds of separator.
+        spelling = PureWindowsPath(shard)
+        if spelling.anchor or ".." in spelling.parts:
+            raise CheckpointError(f"{index} names a shard outside its folder: {shard!r}.")
+    return weight_map
