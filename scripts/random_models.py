@@ -33,7 +33,7 @@ SPECIAL_TOKENS = [
 # Each word becomes one token, as far as the vocabulary has room. "Ġ" is a space and "Ċ" a newline.
 MERGED_WORDS = (
     "ĊĊ User Assistant user assistant What Ġis Ġin Ġthe Ġpicture Ġand Ġof Ġto Ġthis Describe Hello "
-    "Ġcolours Ġthree Name Ġcat Ġdog Ġwith"
+    "Ġcolours Ġthree Name Ġcat Ġdog Ġwith Ġanswer Ġfrom"
 )
 LLAMA_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n"
