@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxmm.checkpoints import files
+from jaxmm.checkpoints.converted import open_converted
 from jaxmm.checkpoints.safetensors_files import open_safetensors, open_shards
 from jaxmm.checkpoints.tensors import Tensors
 from jaxmm.errors import CheckpointError
@@ -23,9 +24,17 @@ class Checkpoint:
 
 def open_checkpoint(folder: Path) -> Checkpoint:
     """Opens a Hugging Face folder or a converted one. Reads settings and headers, but no tensor data."""
-    config = _read_config(folder)
-    _reject_quantised(folder, config)
-    tensors = _open_hugging_face_weights(folder)
+    if (
+        os.path.lexists(folder / files.MANIFEST)
+        or (folder / files.ORBAX_FOLDER / "orbax.checkpoint").exists()
+    ):
+        # The manifest comes first, since a newer version may keep its config elsewhere.
+        tensors = open_converted(folder)
+        config = _read_config(folder)
+    else:
+        config = _read_config(folder)
+        _reject_quantised(folder, config)
+        tensors = _open_hugging_face_weights(folder)
     generation_file = folder / files.GENERATION_CONFIG
     generation_config = files.read_json(generation_file) if os.path.lexists(generation_file) else {}
     return Checkpoint(folder, config, generation_config, tensors)

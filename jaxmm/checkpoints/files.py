@@ -52,13 +52,19 @@ def unreadable(path: Path, error: OSError) -> CheckpointError:
     return CheckpointError(f"Cannot read {path}: {error.strerror or error}.")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file, which may be UTF-8 or UTF-16, with or without a byte order mark."""
+def read_bytes(path: Path) -> bytes:
+    """The contents of a small file."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from error
     reject_lfs_pointer(path, data)
+    return data
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file, which may be UTF-8 or UTF-16, with or without a byte order mark."""
+    data = read_bytes(path)
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:

@@ -2,19 +2,25 @@
 
 import difflib
 import glob
+import logging
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from jaxmm.checkpoints import files
 from jaxmm.errors import CheckpointError
 
+logger = logging.getLogger(__name__)
+
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_ADDRESS = re.compile(r"https?://(?:huggingface\.co|hf\.co)/([\w.-]+/[\w.-]+)")
+_PROGRESS_DELAY_SECONDS = 1.0
 # Whole names, so that code and other copies of the weights (onnx/, original/, consolidated.*) stay behind.
 _FIRST_DOWNLOAD = (
     *files.SETTINGS_FILES,
@@ -57,13 +63,39 @@ def locate(source: str | os.PathLike[str], *, revision: str | None = None) -> Pa
     return _download(name, folder.name, remaining)
 
 
+class _DelayedProgress(tqdm):
+    """Stays hidden for a moment, so that a model that is already cached shows no bars."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **{**options, "delay": _PROGRESS_DELAY_SECONDS, "leave": False})
+
+    def refresh(self, *args: Any, **options: Any) -> None:
+        # The Hub client also redraws bars itself, which tqdm's own delay does not cover.
+        if self.format_dict["elapsed"] >= _PROGRESS_DELAY_SECONDS:
+            super().refresh(*args, **options)
+
+
 def _download(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
     try:
-        return Path(
-            huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=list(patterns))
+        if not _was_downloaded(repository, revision):
+            logger.info("Fetching %s from the Hugging Face Hub", repository)
+        folder = huggingface_hub.snapshot_download(
+            repository, revision=revision, allow_patterns=list(patterns), tqdm_class=_DelayedProgress
         )
     except Exception as error:  # The HTTP and Xet clients' errors share no base class.
         raise CheckpointError(_explain(error, repository, revision)) from error
+    if not os.path.isdir(folder):  # Nothing matched.
+        raise CheckpointError(
+            f"The Hub repository {repository} has no {files.CONFIG} or {files.ADAPTER_CONFIG} at its root."
+        )
+    return Path(folder)
+
+
+def _was_downloaded(repository: str, revision: str | None) -> bool:
+    return any(
+        isinstance(huggingface_hub.try_to_load_from_cache(repository, name, revision=revision), str)
+        for name in (files.CONFIG, files.ADAPTER_CONFIG)
+    )
 
 
 def _explain(error: Exception, repository: str, revision: str | None) -> str:

@@ -1,5 +1,6 @@
 """What every weight format offers its readers."""
 
+import math
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -14,3 +15,7 @@ class Tensors(ABC):
     @abstractmethod
     def read(self, name: str) -> np.ndarray:
         """A fresh copy of one tensor, in its stored dtype. Safe to call from several threads."""
+
+    def nbytes(self, name: str) -> int:
+        """The size of what `read` returns."""
+        return math.prod(self.shapes[name]) * self.dtypes[name].itemsize

@@ -1,0 +1,82 @@
+"""Writes tensors as one Orbax checkpoint, a few at a time, so that the model is never in memory whole."""
+
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from orbax.checkpoint import v1 as ocp
+
+from jaxmm.checkpoints import Tensors
+from jaxmm.checkpoints.converted import TENSOR_NAME, TensorRecord, storage_cause
+from jaxmm.errors import CheckpointError
+
+# Finalizing costs time for each partial save, so small tensors go together. A larger tensor goes alone.
+GROUP_BYTES = 256 << 20
+# TensorStore buffers whole chunks while it writes and reads.
+CHUNK_BYTES = 16 << 20
+
+
+def write_weights(
+    folder: Path, tensors: Tensors, on_progress: Callable[[int, int], None]
+) -> dict[str, TensorRecord]:
+    """Writes a flat pytree of `tensors` to `folder`, and returns their entries for the manifest."""
+    for name in tensors.shapes:
+        if not TENSOR_NAME.fullmatch(name):
+            raise CheckpointError(
+                f"Tensor name {name!r} cannot be stored: it would not be a plain file name."
+            )
+    records: dict[str, TensorRecord] = {}
+    written_bytes, total_bytes = 0, sum(map(tensors.nbytes, tensors.shapes))
+    on_progress(written_bytes, total_bytes)
+    # Ctrl-C lands in the main thread, and leaving this block waits for the save in flight.
+    # Orbax's own threads would otherwise still be writing while the folder is being removed.
+    with ThreadPoolExecutor(max_workers=1) as worker:
+        try:
+            for names in _groups(tensors):
+                records |= worker.submit(_save_group, folder, tensors, names).result()
+                written_bytes += sum(map(tensors.nbytes, names))
+                on_progress(written_bytes, total_bytes)
+            worker.submit(_finalize, folder).result()
+        except ValueError as error:  # How TensorStore reports a full disk.
+            raise CheckpointError(f"Cannot write the weights: {storage_cause(error)}") from error
+    return records
+
+
+def _groups(tensors: Tensors) -> Iterator[list[str]]:
+    names: list[str] = []
+    group_bytes = 0
+    for name in tensors.shapes:
+        if names and group_bytes + tensors.nbytes(name) > GROUP_BYTES:
+            yield names
+            names, group_bytes = [], 0
+        names.append(name)
+        group_bytes += tensors.nbytes(name)
+    yield names
+
+
+def _save_group(folder: Path, tensors: Tensors, names: list[str]) -> dict[str, TensorRecord]:
+    arrays = {name: tensors.read(name) for name in names}
+    context = ocp.Context()
+    # The format is one plain Zarr 3 array per tensor, whatever Orbax's defaults become.
+    context.array.saving.use_zarr3 = True
+    context.array.saving.use_ocdbt = False
+    context.array.saving.use_compression = False
+    context.array.saving.storage_options.chunk_byte_size = CHUNK_BYTES
+    context.memory.deepcopy_host_arrays = False
+    with context:
+        ocp.partial.save(folder, arrays)
+    return {name: TensorRecord.of(array) for name, array in arrays.items()}
+
+
+def _finalize(folder: Path) -> None:
+    def is_worth_showing(record: logging.LogRecord) -> bool:
+        # Orbax warns of this once per partial save, although OCDBT is turned off.
+        return "Skipping merge of OCDBT" not in record.getMessage()
+
+    orbax_logger = logging.getLogger("absl")
+    orbax_logger.addFilter(is_worth_showing)
+    try:
+        ocp.partial.finalize(folder)
+    finally:
+        orbax_logger.removeFilter(is_worth_showing)
