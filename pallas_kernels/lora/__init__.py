@@ -9,7 +9,7 @@ import jax
 from pallas_kernels import Backend
 from pallas_kernels.lora.operands import Bank, Segments
 
-__all__ = ["Bank", "Segments", "add_lora", "plan_lora"]
+__all__ = ["Bank", "Segments", "add_lora", "plan_lora", "unsupported"]
 
 
 def _version(backend: Backend) -> ModuleType:
@@ -29,3 +29,10 @@ def add_lora(
     `parts` gives the widths of the fused projections, which sum to `out`.
     """
     return _version(backend).add(y, x, bank, plan, parts=parts)
+
+
+def unsupported(*, in_features: int, parts: tuple[int, ...], rank: int, backend: Backend) -> str | None:
+    """Why this version cannot run a projection of this shape, or None if it can."""
+    if backend == "xla":
+        return None
+    return _version(backend).unsupported(in_features=in_features, parts=parts, rank=rank)

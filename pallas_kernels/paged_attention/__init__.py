@@ -9,7 +9,7 @@ import jax
 from pallas_kernels import Backend
 from pallas_kernels.paged_attention.batch import RaggedBatch
 
-__all__ = ["RaggedBatch", "paged_attention", "plan_attention"]
+__all__ = ["RaggedBatch", "paged_attention", "plan_attention", "unsupported"]
 
 
 def _version(backend: Backend) -> ModuleType:
@@ -31,3 +31,10 @@ def paged_attention(
     Returns [tokens, heads, head_dim], with zeros in the rows of no sequence.
     """
     return _version(backend).attend(queries, pool, plan, scale=scale)
+
+
+def unsupported(*, head_dim: int, group_size: int, page_size: int, backend: Backend) -> str | None:
+    """Why this version cannot run attention of this shape, or None if it can."""
+    if backend == "xla":
+        return None
+    return _version(backend).unsupported(head_dim=head_dim, group_size=group_size, page_size=page_size)

@@ -1,0 +1,57 @@
+"""Multi-LoRA in plain XLA: a loop over the live tiles, each of one adapter."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.lora.operands import Bank, Segments
+from pallas_kernels.tiles import cut_into_tiles
+
+MIN_TILE_ROWS = 4
+MAX_TILE_ROWS = 64
+
+
+class Plan(NamedTuple):
+    starts: jax.Array  # [tiles]
+    slots: jax.Array  # [tiles]
+    owned_rows: jax.Array  # [tiles, tile_rows] bool: a tile may reach into its neighbours' rows
+    live_tiles: jax.Array  # []
+
+
+def plan(segments: Segments, *, num_rows: int) -> Plan:
+    # Small steps are mostly decode, where an adapter has few rows.
+    tile_rows = min(max(num_rows // 8, MIN_TILE_ROWS), MAX_TILE_ROWS, num_rows)
+    lengths = segments.ends - segments.starts
+    segment, offsets, live_tiles = cut_into_tiles(lengths, tile_rows, num_rows // tile_rows + len(lengths))
+    first_rows = segments.starts[segment] + offsets
+    starts = jnp.minimum(first_rows, num_rows - tile_rows)
+    rows = starts[:, None] + jnp.arange(tile_rows)
+    owned_rows = (rows >= first_rows[:, None]) & (rows < segments.ends[segment, None])
+    return Plan(starts, segments.slots[segment], owned_rows, live_tiles)
+
+
+def slot_update(x: jax.Array, bank: Bank, slot: jax.Array, parts: tuple[int, ...]) -> jax.Array:
+    """One slot's update B·A·x [rows, out] in float32, for x [rows, in]."""
+    rank = bank.b.shape[1]
+    shrunk = jnp.einsum("ti,ri->tr", x, bank.a[slot], precision="highest")
+    updates = []
+    for index, width in enumerate(parts):
+        b = lax.dynamic_slice(bank.b, (slot, 0, sum(parts[:index])), (1, rank, width))[0]
+        part = shrunk[:, index * rank : (index + 1) * rank]
+        updates.append(jnp.dot(part, b, precision="highest", preferred_element_type=jnp.float32))
+    return jnp.concatenate(updates, axis=1)
+
+
+def add(y: jax.Array, x: jax.Array, bank: Bank, plan: Plan, *, parts: tuple[int, ...]) -> jax.Array:
+    tile_rows = plan.owned_rows.shape[1]
+
+    def add_tile(tile: jax.Array, y: jax.Array) -> jax.Array:
+        start = plan.starts[tile]
+        update = slot_update(lax.dynamic_slice_in_dim(x, start, tile_rows), bank, plan.slots[tile], parts)
+        update = jnp.where(plan.owned_rows[tile][:, None], update, 0)
+        updated = lax.dynamic_slice_in_dim(y, start, tile_rows) + update
+        return lax.dynamic_update_slice_in_dim(y, updated.astype(y.dtype), start, axis=0)
+
+    return lax.fori_loop(0, plan.live_tiles, add_tile, y)
