@@ -1,0 +1,94 @@
+"""The `jaxmm` command. The engine is imported inside each subcommand, so that `--help` need not load JAX."""
+
+import itertools
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from jaxmm.console import run_command
+from jaxmm.flags import EngineFlags, SamplingFlags, with_flag_groups
+
+if TYPE_CHECKING:
+    from jaxmm.request import Result
+
+# Rich's help tables cut long flags short in a terminal of 80 columns.
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+
+@app.callback()
+def _group() -> None:
+    """Run vision-language and language models in JAX, with many LoRA adapters in one batch."""
+
+
+@app.command()
+@with_flag_groups
+def generate(
+    model: Annotated[str, typer.Argument(help="A model's or an adapter's Hub id or folder.")],
+    *,
+    prompt: Annotated[str, typer.Option(help="One user turn.")],
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="A file or URL. Repeatable.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Use the prompt without the chat template.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each answer as a line of JSON.")] = False,
+    engine_flags: EngineFlags,
+    sampling_flags: SamplingFlags,
+) -> None:
+    """Answer one prompt. With named adapters, do so under the base model and each of them, in one batch."""
+    from jaxmm.request import Request, SamplingParams
+
+    params = SamplingParams(**sampling_flags.keywords())
+    options = engine_flags.keywords()
+    as_json = as_json or params.logprobs is not None or params.prompt_logprobs is not None
+    compare = any(name != options.get("default_adapter") for name in options["adapters"])
+
+    from jaxmm.engine import Engine
+
+    with Engine(model, **options) as engine:
+        adapters: list[str | None] = ["base", *options["adapters"]] if compare else [None]
+        requests = [Request(prompt, images=image, adapter=adapter, raw=raw) for adapter in adapters]
+        if as_json:
+            _print_json(engine.generate(requests, params, progress=False))
+        elif compare or params.n > 1:
+            _print_labelled(engine.generate(requests, params))
+        else:
+            _print_stream(engine.stream(requests[0], params))
+
+
+def _print_stream(pieces: Iterable[str]) -> None:
+    pieces = iter(pieces)
+    # The decode step is compiled after the first token, and its log line would split the answer.
+    print("".join(itertools.islice(pieces, 2)), end="", flush=True)
+    try:
+        for piece in pieces:
+            print(piece, end="", flush=True)
+    finally:
+        print(flush=True)
+
+
+def _print_labelled(results: list["Result"]) -> None:
+    answers = []
+    for result in results:
+        for number, sample in enumerate(result.samples, start=1):
+            label = (result.adapter or "base") + (f" {number}" if len(result.samples) > 1 else "")
+            answers.append(f"[{label}]\n{sample.text.strip()}")
+    print("\n\n".join(answers))
+
+
+def _print_json(results: list["Result"]) -> None:
+    for result in results:
+        for sample in result.samples:
+            row = {"adapter": result.adapter}
+            row |= {name: getattr(sample, name) for name in ("text", "token_ids", "finish_reason")}
+            for name in ("logprobs", "top_logprobs", "prompt_logprobs", "top_prompt_logprobs"):
+                if (values := getattr(sample, name)) is not None:
+                    row[name] = values
+            print(json.dumps(row))
+
+
+def main() -> None:
+    run_command(app)

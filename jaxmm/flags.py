@@ -1,0 +1,133 @@
+"""The engine's and the sampler's options as groups of flags, which any command can take.
+
+A flag that is left out is None and is not passed on, so each default is stated only once, in the library.
+"""
+
+import dataclasses
+import functools
+import inspect
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Option
+
+from jaxmm.errors import InputError
+
+UNNAMED_ADAPTER = "default"
+
+
+@dataclass
+class EngineFlags:
+    adapter: Annotated[
+        list[str] | None,
+        Option(metavar="[NAME=]SOURCE", help="A PEFT adapter's Hub id or folder. Repeat it with names."),
+    ] = None
+    dtype: Annotated[str | None, Option(help="auto, float32 or bfloat16.")] = None
+    revision: Annotated[str | None, Option(help="The model's branch, tag or commit on the Hub.")] = None
+    max_model_len: Annotated[int | None, Option(help="Most tokens in a prompt and its answer.")] = None
+    max_num_seqs: Annotated[int | None, Option(help="Most sequences in a step.")] = None
+    max_num_batched_tokens: Annotated[int | None, Option(help="Most tokens in a step.")] = None
+    max_loras: Annotated[int | None, Option(help="Most adapters on the device at once.")] = None
+    max_lora_rank: Annotated[int | None, Option(help="Largest adapter rank.")] = None
+    gpu_memory_utilization: Annotated[float | None, Option(help="Share of the GPU's memory to use.")] = None
+    kv_cache_memory_bytes: Annotated[int | None, Option(help="Size of the KV pool.")] = None
+    enable_prefix_caching: Annotated[bool | None, Option(help="Reuse prefixes seen before.")] = None
+    chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None
+    mm_processor_kwargs: Annotated[
+        str | None, Option(metavar="JSON", help='Image settings, as in {"do_image_splitting": false}.')
+    ] = None
+    kernels: Annotated[str | None, Option(help="auto, xla, pallas or interpret.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """The keyword arguments of `Engine`."""
+        keywords = _given(self)
+        keywords["adapters"] = _parse_adapters(keywords.pop("adapter", []))
+        if UNNAMED_ADAPTER in keywords["adapters"]:
+            keywords["default_adapter"] = UNNAMED_ADAPTER
+        if self.mm_processor_kwargs is not None:
+            keywords["mm_processor_kwargs"] = _parse_object("--mm-processor-kwargs", self.mm_processor_kwargs)
+        return keywords
+
+
+@dataclass
+class SamplingFlags:
+    max_tokens: Annotated[int | None, Option(help="Most tokens to generate.")] = None
+    min_tokens: Annotated[int | None, Option(help="Fewest tokens to generate.")] = None
+    temperature: Annotated[float | None, Option(help="0, the default, is greedy.")] = None
+    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens up to this sum.")] = None
+    top_k: Annotated[int | None, Option(help="Keep this many likeliest tokens.")] = None
+    min_p: Annotated[float | None, Option(help="Drop tokens under this share of the likeliest.")] = None
+    seed: Annotated[int | None, Option(help="Makes the draws repeatable.")] = None
+    n: Annotated[int | None, Option("--n", "-n", help="How many samples to draw.")] = None
+    stop: Annotated[list[str] | None, Option(help="Text that ends the answer. Repeatable.")] = None
+    stop_token_ids: Annotated[list[int] | None, Option(help="A token that ends it. Repeatable.")] = None
+    ignore_eos: Annotated[bool | None, Option(help="Go on past the model's stop tokens.")] = None
+    presence_penalty: Annotated[float | None, Option(help="Taken off each generated token's logit.")] = None
+    frequency_penalty: Annotated[float | None, Option(help="The same, once for each use.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages repeats.")] = None
+    logprobs: Annotated[int | None, Option(help="Give log-probabilities, and this many others.")] = None
+    prompt_logprobs: Annotated[int | None, Option(help="The same for the prompt.")] = None
+    skip_special_tokens: Annotated[bool | None, Option(help="Leave special tokens out of the text.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """The keyword arguments of `SamplingParams`."""
+        return _given(self)
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer a command's dataclass parameters as one flag per field, and hand the command the groups."""
+    parameters = dict(inspect.signature(command).parameters)
+    groups: dict[str, Any] = {
+        name: parameter.annotation
+        for name, parameter in parameters.items()
+        if dataclasses.is_dataclass(parameter.annotation)
+    }
+    for name, group in groups.items():
+        del parameters[name]
+        parameters.update(inspect.signature(group).parameters)
+
+    @functools.wraps(command)
+    def flat_command(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(
+                **{field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+            )
+        command(**values)
+
+    flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters.values()]
+    flat_command.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    flat_command.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return flat_command
+
+
+def _given(flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(flags).items() if value is not None}
+
+
+def _parse_adapters(arguments: list[str]) -> dict[str, str]:
+    """Sources by name, from the values of `--adapter`."""
+    adapters: dict[str, str] = {}
+    for argument in arguments:
+        name, equals, source = argument.partition("=")
+        # Training runs are often named after their settings, as in runs/lr=1e-4.
+        if not equals or "/" in name or os.path.isdir(argument):
+            name, source = UNNAMED_ADAPTER, argument
+        if not name or not source:
+            raise InputError(f"--adapter takes SOURCE or NAME=SOURCE, not {argument!r}.")
+        if name in adapters:
+            raise InputError(f"Two adapters are named {name!r}. Give each its own: --adapter NAME=SOURCE.")
+        adapters[name] = source
+    return adapters
+
+
+def _parse_object(flag: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{flag} takes a JSON object, and {text!r} is not JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{flag} takes a JSON object, not {text!r}.")
+    return value

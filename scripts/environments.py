@@ -1,0 +1,100 @@
+"""Virtual environments for the demo and the tests. Uses only the standard library."""
+
+import sys
+
+if sys.version_info < (3, 11):  # noqa: UP036 (the user's `python3` may be any version)
+    sys.exit(f"jaxmm needs Python 3.11 or newer, and {sys.executable} is {sys.version.split()[0]}.")
+
+import json
+import os
+import shutil
+import subprocess
+import tomllib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@dataclass(frozen=True)
+class Environment:
+    """A folder in the checkout that holds jaxmm, installed editable, and `requirements`.
+
+    Attributes:
+        upgrade: Requirements that follow their newest release, even when the environment is reused.
+    """
+
+    name: str
+    base_python: str = sys.executable
+    extras: str = ""
+    requirements: Sequence[str] = ()
+    upgrade: Sequence[str] = ()
+
+    @property
+    def folder(self) -> Path:
+        return ROOT / f".venv-{self.name}"
+
+    @property
+    def python(self) -> str:
+        return str(self.folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+
+    def prepare(self, run: Callable[[list[str]], object]) -> None:
+        """Make the environment unless it is whole and current. `run` must raise if its command fails."""
+        stamp, recipe = self.folder / "recipe.json", self._recipe()
+        # Compiling every module of torch and transformers would take longer than installing them.
+        install = [self.python, "-m", "pip", "install", "--no-compile", "--disable-pip-version-check"]
+        is_current = os.path.exists(self.python) and stamp.exists() and stamp.read_text() == recipe
+        if is_current and not self.upgrade:
+            return
+        stamp.unlink(missing_ok=True)  # written last, so that an interrupted installation is redone
+        if is_current:
+            run([*install, "--upgrade", *self.upgrade])
+        else:
+            run([self.base_python, "-m", "venv", "--clear", str(self.folder)])
+            project = f".[{self.extras}]" if self.extras else "."
+            run([*install, "--editable", project, *self.requirements, *self.upgrade])
+        stamp.write_text(recipe)
+
+    def _recipe(self) -> str:
+        """All that decides what the environment holds."""
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+        return json.dumps(
+            {
+                "root": str(ROOT),
+                "python": os.path.realpath(self.base_python),
+                "project": [project[key] for key in ("dependencies", "optional-dependencies", "scripts")],
+                "requirements": [self.extras, *self.requirements, *self.upgrade],
+            }
+        )
+
+
+def find_python(minimum: tuple[int, int]) -> str | None:
+    """A released Python of at least version `minimum` that can make environments, or None."""
+    probe = (
+        "import ensurepip, sys\n"
+        f"if sys.version_info >= {minimum} and sys.version_info.releaselevel == 'final':\n"
+        "    print(sys.executable)"
+    )
+    # Running a candidate is the only sure test: pyenv puts shims on PATH for versions that are not active.
+    return next(filter(None, (_output([python, "-c", probe]) for python in _candidates(minimum))), None)
+
+
+def _candidates(minimum: tuple[int, int]) -> Iterator[str]:
+    """This Python, then those on PATH, pyenv's and uv's. Older versions come first: they have more wheels."""
+    yield sys.executable
+    versions = [f"{minimum[0]}.{minor}" for minor in range(minimum[1], minimum[1] + 10)]
+    yield from filter(None, (shutil.which(f"python{version}") for version in [*versions, "3", ""]))
+    pyenv = Path(_output(["pyenv", "root"]) or os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    for version in versions:
+        yield from map(str, sorted(pyenv.glob(f"versions/{version}.*/bin/python")))
+    if found := _output(["uv", "python", "find", "--system", "--no-project", f">={versions[0]}"]):
+        yield found
+
+
+def _output(command: list[str]) -> str:
+    """What a command prints, or nothing if it is missing or fails."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return ""

@@ -1,0 +1,154 @@
+"""Set up and run every check: lint, types, and the tests in three environments.
+
+    python3 scripts/test.py [--only NAME]... [arguments for pytest]
+
+`reference` is this Python with torch and peft. `jax-oldest` and `jax-newest` are Python 3.12 or newer without
+torch, with the first JAX that runs the Pallas kernels and with the newest.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from environments import ROOT, Environment, find_python
+
+TORCH = "torch==2.13.0"
+OLDEST_KERNEL_JAX = "0.11.2"
+KERNEL_PYTHON = (3, 12)
+SUITE_NAMES = ["reference", "jax-oldest", "jax-newest"]
+LINTERS = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]
+PYTEST_FOUND_NO_TESTS = 5
+# OpenMP's threads would otherwise spin on the cores that the other suites need.
+VARIABLES = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "JAX_PLATFORMS": "cpu"}
+
+
+@dataclass(frozen=True)
+class Suite:
+    environment: Environment
+    markers: str
+    lint: bool = False
+
+
+def reference_suite() -> Suite:
+    return Suite(Environment("reference", extras="dev", requirements=[TORCH]), "not kernels", lint=True)
+
+
+def kernel_suites(python: str) -> list[Suite]:
+    jax, tools = ["jax"], ["pytest", "hypothesis"]
+    if sys.platform == "linux":  # these compile the kernels for a GPU without one being present
+        jax += ["jax-cuda13-plugin"]
+        tools += ["nvidia-cuda-nvcc", "nvidia-cuda-nvdisasm"]
+    oldest = [f"{package}=={OLDEST_KERNEL_JAX}" for package in jax]
+    environments = [
+        Environment("jax-oldest", python, requirements=[*tools, *oldest]),
+        Environment("jax-newest", python, requirements=tools, upgrade=jax),
+    ]
+    return [Suite(environment, "not reference and not real_weights") for environment in environments]
+
+
+class Runner:
+    """Runs suites side by side, and prints each stage's output in one piece when the stage ends."""
+
+    def __init__(self, pytest_arguments: list[str]) -> None:
+        self.pytest_arguments = pytest_arguments
+        self.summary: list[str] = []
+        self.failed = False
+        self.ran_tests = False
+        self.interrupted = False
+        self._printing = threading.Lock()
+
+    def run_suite(self, suite: Suite) -> None:
+        environment, is_ready = suite.environment, False
+        with self._stage(f"{environment.name}: set-up") as output:
+            environment.prepare(lambda command: self._run(command, output))
+            output.clear()  # pip's account matters only when it fails
+            versions = "import jax, sys; print('Python', sys.version.split()[0], 'with JAX', jax.__version__)"
+            self._run([environment.python, "-c", versions], output)
+            is_ready = True
+        if not is_ready:
+            return
+        for linter in LINTERS if suite.lint and not self.pytest_arguments else []:
+            with self._stage(" ".join(linter)) as output:
+                self._run([environment.python, "-m", *linter], output)
+        with self._stage(f"{environment.name}: pytest") as output:
+            pytest = [environment.python, "-m", "pytest", "-q", "-rfEs", "--durations=5", "-m", suite.markers]
+            pytest += ["-o", f"cache_dir={environment.folder / 'pytest-cache'}", *self.pytest_arguments]
+            try:
+                self._run(pytest, output)
+                self.ran_tests = True
+            except subprocess.CalledProcessError as error:
+                # A selection may hold nothing for this environment.
+                if not (self.pytest_arguments and error.returncode == PYTEST_FOUND_NO_TESTS):
+                    raise
+
+    @contextmanager
+    def _stage(self, title: str) -> Iterator[list[str]]:
+        """Time and report a stage, which ends at the first command that fails. Yields its output so far."""
+        self._print(f"... {title}")
+        output: list[str] = []
+        start, verdict = time.monotonic(), "ok"
+        try:
+            yield output
+        except subprocess.CalledProcessError:
+            self.failed, verdict = True, "FAILED"
+        line = f"{verdict:<7}{time.monotonic() - start:5.0f} s  {title}"
+        self.summary.append(line)
+        self._print(f"\n=== {line}\n{''.join(output)}")
+
+    def _run(self, command: list[str], output: list[str]) -> None:
+        if self.interrupted:
+            raise KeyboardInterrupt
+        process = subprocess.run(
+            command, cwd=ROOT, env=VARIABLES, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        output.append(process.stdout.decode(errors="replace"))
+        process.check_returncode()
+
+    def _print(self, text: str) -> None:
+        with self._printing:
+            print(text, flush=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--only", action="append", choices=SUITE_NAMES, help="run in this environment only")
+    options, pytest_arguments = parser.parse_known_args()
+    wanted = options.only or SUITE_NAMES
+
+    python = find_python(KERNEL_PYTHON)
+    available = [reference_suite(), *(kernel_suites(python) if python else [])]
+    suites = [suite for suite in available if suite.environment.name in wanted]
+    runner = Runner(pytest_arguments)
+    if skipped := sorted(set(wanted) - {suite.environment.name for suite in suites}):
+        reason = (
+            f"{' and '.join(skipped)}, and so the Pallas kernels' tests: found no Python "
+            f"{KERNEL_PYTHON[0]}.{KERNEL_PYTHON[1]} or newer on PATH, in pyenv or in uv."
+        )
+        if os.environ.get("CI", "").lower() in ("true", "1"):
+            sys.exit(f"CI may not skip {reason}")
+        runner.summary.append(f"SKIPPED {reason}")
+
+    start = time.monotonic()
+    with ThreadPoolExecutor(max_workers=os.cpu_count()) as pool:
+        try:
+            list(pool.map(runner.run_suite, suites))
+        except KeyboardInterrupt:
+            runner.interrupted = True
+            return 130
+    passed = runner.ran_tests and not runner.failed
+    verdict = "Passed" if passed else "FAILED" if runner.failed else "No tests ran"
+    print(*runner.summary, f"{verdict} in {time.monotonic() - start:.0f} s.", sep="\n")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
