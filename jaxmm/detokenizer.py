@@ -1,0 +1,116 @@
+"""Generated tokens become text, one token at a time."""
+
+import codecs
+import re
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+from jaxmm.request import SamplingParams
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others as characters from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Detokenizer:
+    """The text of one sample. Each token is turned into bytes once, so the cost is linear in the length."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], params: SamplingParams) -> None:
+        self._tokenizer = tokenizer
+        self._params = params
+        # Decoders nest in sequences, so ask what this one does rather than what it is.
+        self._is_byte_level = self._decode(["Ã", "©"]) == "é"
+        self._has_byte_fallback = self._decode(["<0xC3>", "<0xA9>"]) == "é"
+        # SentencePiece drops the space before a text's first word, but a continuation must keep it.
+        self._follows_text = any(self._visible_token(token_id) for token_id in reversed(prompt_token_ids))
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._num_tokens = 0
+        self._settled: list[str] = []
+        self._num_taken = 0
+        self._held = ""  # the end of the text, which may turn out to begin a stop string
+        self._stopped = False
+
+    @property
+    def text(self) -> str:
+        """The text so far, cut before the stop string if one ended it."""
+        return "".join(self._settled) + self._held
+
+    def add(self, token_id: int) -> bool:
+        """Append a token. Returns True when a stop string has ended the text."""
+        if self._stopped:
+            return True
+        self._num_tokens += 1
+        text = self._held + self._utf8.decode(self._token_bytes(token_id))
+        stop_start = self._find_stop(text) if self._num_tokens >= self._params.min_tokens else None
+        if stop_start is None:
+            settled_length = self._start_of_unfinished_stop(text)
+            self._settled.append(text[:settled_length])
+            self._held = text[settled_length:]
+        else:
+            self._settled.append(text[:stop_start])
+            self._held = ""
+            self._stopped = True
+        return self._stopped
+
+    def finish(self) -> None:
+        """Release what was held back. An unfinished character becomes U+FFFD."""
+        if not self._stopped:
+            self._settled.append(self._held + self._utf8.decode(b"", final=True))
+            self._held = ""
+
+    def take_new_text(self) -> str:
+        """The text since the last call, without half a character or what a stop string might take back."""
+        start, self._num_taken = self._num_taken, len(self._settled)
+        return "".join(self._settled[start:])
+
+    def _find_stop(self, text: str) -> int | None:
+        """The start of the stop string that is completed first by the text after the held part."""
+        matches = []
+        for stop in self._params.stop:
+            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        return min(matches)[1] if matches else None
+
+    def _start_of_unfinished_stop(self, text: str) -> int:
+        earliest = len(text)
+        for stop in self._params.stop:
+            for start in range(max(0, len(text) - len(stop) + 1), earliest):
+                if stop.startswith(text[start:]):
+                    earliest = start
+                    break
+        return earliest
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        token = self._visible_token(token_id)
+        if token is None:
+            return b""
+        follows_text, self._follows_text = self._follows_text, True
+        if self._is_byte_level:
+            if all(character in _BYTE_OF_CHARACTER for character in token):
+                return bytes(_BYTE_OF_CHARACTER[character] for character in token)
+            return token.encode()
+        if self._has_byte_fallback and (match := _FALLBACK_BYTE.fullmatch(token)):
+            byte = int(match[1], 16)
+            if byte >= 0x80:  # part of a character, which the decoder cannot show alone
+                return bytes([byte])
+        return (self._decode(["a", token])[1:] if follows_text else self._decode([token])).encode()
+
+    def _visible_token(self, token_id: int) -> str | None:
+        """None for a skipped special token, and for the rows that pad a vocabulary beyond its tokenizer."""
+        decode = self._tokenizer.decode
+        if self._params.skip_special_tokens and not decode([token_id]) and decode([token_id], False):
+            return None
+        return self._tokenizer.id_to_token(token_id)
+
+    def _decode(self, tokens: list[str]) -> str:
+        decoder = self._tokenizer.decoder
+        return " ".join(tokens) if decoder is None else decoder.decode(tokens)

@@ -1,0 +1,146 @@
+"""Text becomes token ids, and special tokens that a user spelled out stay text.
+
+A prompt cannot be tokenized in pieces: merges cross the joints, and SentencePiece puts a space before each
+piece. So a user's spelling is masked while the template runs, which leaves only the genuine special tokens
+to be found. Those are renamed, the mask is lifted, and a copy of the tokenizer that knows its special tokens
+only by the new names encodes the whole text at once.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from jaxmm.errors import InputError
+
+_PRIVATE_USE = range(0xF0000, 0x110000)
+
+
+class Mask:
+    """Hides spellings in one request by swapping their first character for one that it does not use."""
+
+    def __init__(self, pattern: re.Pattern[str], request_text: str) -> None:
+        self._pattern = pattern
+        self._request_text = request_text
+        self._stand_ins: dict[str, str] = {}
+        self.spellings: set[str] = set()
+
+    def hide(self, texts: Sequence[str]) -> list[str]:
+        """Mask the texts of one turn, also where a spelling only forms once a template trims and joins them."""
+        joined = "".join(text.strip() for text in texts)
+        matches = list(self._pattern.finditer(joined))
+        if not matches:
+            return list(texts)
+        characters = list(joined)
+        for match in matches:
+            self.spellings.add(match[1])
+            characters[match.start()] = self._stand_in(match[1][0])
+        masked, start = [], 0
+        for text in texts:
+            core = text.strip()
+            masked.append(text.replace(core, "".join(characters[start : start + len(core)]), 1))
+            start += len(core)
+        return masked
+
+    def lift(self, text: str) -> str:
+        for character, stand_in in self._stand_ins.items():
+            text = text.replace(stand_in, character)
+        return text
+
+    def _stand_in(self, character: str) -> str:
+        if character not in self._stand_ins:
+            used = {*self._request_text, *self._stand_ins.values()}
+            stand_in = next((chr(code) for code in _PRIVATE_USE if chr(code) not in used), None)
+            if stand_in is None:
+                raise InputError("The prompt spells a special token and uses every private-use character.")
+            self._stand_ins[character] = stand_in
+        return self._stand_ins[character]
+
+
+class Encoder:
+    """A transformers tokenizer, used in ways that are safe from several threads.
+
+    Args:
+        pretrained: The transformers tokenizer.
+        placeholder: The image placeholder, which counts as special whatever the tokenizer says.
+    """
+
+    def __init__(self, pretrained: Any, placeholder: str | None) -> None:
+        self.pretrained = pretrained
+        self.tokenizer: Tokenizer = pretrained.backend_tokenizer
+        self._added = self.tokenizer.get_added_tokens_decoder()
+        self._special = {
+            token_id: token.content
+            for token_id, token in self._added.items()
+            if token.special or token.content == placeholder
+        }
+        spellings = sorted({*self._special.values(), placeholder or ""} - {""}, key=len, reverse=True)
+        # The look-ahead also finds spellings that overlap.
+        self._pattern = re.compile(f"(?=({'|'.join(map(re.escape, spellings))}))" if spellings else "(?!)")
+        self._secret = secrets.token_hex(16)
+
+    def new_mask(self, request_text: str) -> Mask:
+        """`request_text` holds every character that the rendered prompt might."""
+        return Mask(self._pattern, request_text)
+
+    def encode(self, text: str, *, add_special_tokens: bool, mask: Mask | None = None) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"The prompt is not valid Unicode: it holds the lone surrogate {text[error.start]!r}."
+            ) from error
+        if mask is None or not mask.spellings:
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+        found = self.tokenizer.encode(text, add_special_tokens=False)
+        pieces, done = [], 0
+        for token_id, (start, end) in zip(found.ids, found.offsets, strict=True):
+            spelling = self._special.get(token_id)
+            # The offsets include any spaces that the token strips.
+            if spelling and (at := text.find(spelling, max(start, done), end)) >= 0:
+                pieces += [text[done:at], self._alias(token_id)]
+                done = at + len(spelling)
+        renamed_text = mask.lift("".join(pieces) + text[done:])
+        renamed, original_ids = self._renamed
+        encoding = renamed.encode(renamed_text, add_special_tokens=add_special_tokens)
+        return [
+            token_id if is_appended else original_ids.get(token_id, token_id)
+            for token_id, is_appended in zip(encoding.ids, encoding.special_tokens_mask, strict=True)
+        ]
+
+    def _alias(self, token_id: int) -> str:
+        return f"<{self._secret}{token_id}>"
+
+    @cached_property
+    def _renamed(self) -> tuple[Tokenizer, dict[int, int]]:
+        """The tokenizer with its special tokens renamed, and the original id of each of its added tokens."""
+        aliases = {spelling: self._alias(token_id) for token_id, spelling in self._special.items()}
+        state = json.loads(self.tokenizer.to_str())
+        for token in state["added_tokens"]:
+            token["content"] = aliases.get(token["content"], token["content"])
+        # A single character must stay in the vocabulary, having no other way to be written.
+        _rename_in_model(state["model"], {old: new for old, new in aliases.items() if len(old) > 1})
+        renamed = Tokenizer.from_str(json.dumps(state))
+        return renamed, {
+            renamed.token_to_id(aliases.get(token.content, token.content)): token_id
+            for token_id, token in self._added.items()
+        }
+
+
+def _rename_in_model(model: dict[str, Any], aliases: dict[str, str]) -> None:
+    """Special tokens are often in the vocabulary too, where Unigram or a merge could still reach them."""
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {aliases.get(token, token): token_id for token, token_id in model["vocab"].items()}
+    else:
+        model["vocab"] = [[aliases.get(token, token), score] for token, score in model["vocab"]]
+    if model.get("unk_token") in aliases:
+        model["unk_token"] = aliases[model["unk_token"]]
+    if "merges" in model:
+        model["merges"] = [
+            pair for pair in model["merges"] if aliases.keys().isdisjoint([*pair, "".join(pair)])
+        ]

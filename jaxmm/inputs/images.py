@@ -1,0 +1,141 @@
+"""Any image source becomes an upright 8-bit RGB image, the same on every route."""
+
+import io
+import os
+import re
+import textwrap
+import threading
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from jaxmm.errors import InputError
+from jaxmm.inputs.download import download, read_data_url
+
+# Resampling needs memory in proportion to a side's length, even if the image is one pixel thin.
+MAX_SIDE = 100_000
+
+_TRANSPOSE_OF_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# Pillow reads an opened file at first use, and requests on several threads may share one image.
+_callers_image_lock = threading.Lock()
+
+
+def load_image(source: Any) -> Image.Image:
+    """Decode a path, bytes, a `data:` or http(s) URL, a PIL image or a uint8 array. Raises InputError."""
+    try:
+        return _to_rgb(_decode(source))
+    except Exception as error:  # Pillow's decoders raise nearly every type on damaged files.
+        raise InputError(f"Cannot read the image {_describe(source)}: {_reason(error)}.") from error
+
+
+def _decode(source: Any) -> Image.Image:
+    if isinstance(source, Image.Image):
+        with _callers_image_lock:
+            return _upright_copy(source)
+    if isinstance(source, np.ndarray):
+        return _upright_copy(_from_array(source))
+    with _open(source) as file:
+        Image.init()
+        # Pillow would hand an EPS file, which is a program, to Ghostscript.
+        return _upright_copy(Image.open(file, formats=[name for name in Image.ID if name != "EPS"]))
+
+
+def _open(source: Any) -> BinaryIO:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return io.BytesIO(source)
+    if _has_scheme(source, "data:"):
+        return io.BytesIO(read_data_url(source))
+    if _has_scheme(source, "http://", "https://"):
+        return io.BytesIO(download(source))
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError("give a path, bytes, a data: or http(s) URL, a PIL image or a uint8 array")
+    path = Path(os.path.expanduser(source))
+    if path.exists() and not path.is_file():
+        raise ValueError("it is not a file")
+    return path.open("rb")
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.dtype != np.uint8:
+        raise ValueError("an array must be uint8")
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[:, :, 0]
+    if array.ndim != 2 and not (array.ndim == 3 and array.shape[2] in (2, 3, 4)):
+        raise ValueError("an array must be [height, width] or [height, width, 1 to 4 channels]")
+    return Image.fromarray(array)
+
+
+def _upright_copy(image: Image.Image) -> Image.Image:
+    width, height = image.size
+    if not 0 < min(width, height) <= max(width, height) <= MAX_SIDE:
+        raise ValueError(f"it is {width}x{height} pixels, and each side must be from 1 to {MAX_SIDE:,}")
+    if Image.MAX_IMAGE_PIXELS is not None and width * height > Image.MAX_IMAGE_PIXELS:
+        raise Image.DecompressionBombError
+    image.load()
+    try:
+        transpose = _TRANSPOSE_OF_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Viewers show a picture with damaged EXIF data as it is stored.
+        transpose = None
+    return image.copy() if transpose is None else image.transpose(transpose)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise ValueError("floating-point pixels have no fixed range; convert them to 8 bits")
+    if image.mode.startswith("I"):
+        image = _from_16_bits(image)
+    if image.mode == "La":
+        image = image.convert("LA")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    rgb = image if image.mode == "RGB" else image.convert("RGB")
+    rgb.info = {}  # so that nothing applies the orientation a second time
+    return rgb
+
+
+def _from_16_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns most 16-bit pictures white."""
+    values = np.asarray(image)
+    if values.min() < 0 or values.max() > 65535:
+        raise ValueError("its pixels do not fit 16 bits; convert them to 8 bits")
+    grey = ((values.astype(np.int32) + 128) // 257).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _has_scheme(source: Any, *schemes: str) -> bool:
+    return isinstance(source, str) and source[:8].lower().startswith(schemes)
+
+
+def _describe(source: Any) -> str:
+    if isinstance(source, np.ndarray):
+        return f"given as a {source.dtype} array of shape {source.shape}"
+    if _has_scheme(source, "data:"):
+        return "given as a data: URL"
+    if _has_scheme(source, "http://", "https://"):
+        # Passwords and signed queries stay out of logs.
+        source = re.sub(r"(?<=//)[^/]*@|[?#].*", "", source, flags=re.DOTALL)
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        return repr(name) if len(name) <= 300 else f"{name[:100]!r}..."
+    return f"given as {type(source).__name__}"
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, UnidentifiedImageError):
+        return "it is not in a known image format"
+    if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
+        return f"it has more than {Image.MAX_IMAGE_PIXELS:,} pixels (PIL.Image.MAX_IMAGE_PIXELS)"
+    reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return textwrap.shorten(reason, 200).rstrip(".")
