@@ -1,0 +1,29 @@
+"""JAX inference for vision-language and language models, with many LoRA adapters in one batch."""
+
+from typing import TYPE_CHECKING, Any
+
+from jaxmm.errors import AdapterError, CheckpointError, InputError, JaxmmError
+from jaxmm.request import Request, Result, SamplingParams
+
+if TYPE_CHECKING:
+    from jaxmm.engine import Engine
+
+__all__ = [
+    "AdapterError",
+    "CheckpointError",
+    "Engine",
+    "InputError",
+    "JaxmmError",
+    "Request",
+    "Result",
+    "SamplingParams",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing JAX takes a second, which `jaxmm --help` should not wait for.
+    if name == "Engine":
+        from jaxmm.engine import Engine
+
+        return Engine
+    raise AttributeError(f"module 'jaxmm' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""What runs in each step, and where it lives. Plain Python and NumPy: no JAX."""

@@ -1,0 +1,33 @@
+"""Rotary position embeddings, pairing dimension i with i + half."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def plain_frequencies(head_dim: int, theta: float) -> np.ndarray:
+    """[head_dim / 2], in float32 as transformers has them: far positions magnify any other rounding."""
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    return 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+
+
+def llama3_frequencies(
+    frequencies: np.ndarray, *, factor: float, low: float, high: float, trained_length: int
+) -> np.ndarray:
+    """Slow the rotations that turned under `low` times in training, keep those over `high`, blend between."""
+    turns = trained_length * frequencies / (2 * np.pi)
+    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns > high
+    return ((1 - kept) * frequencies / factor + kept * frequencies).astype(np.float32)
+
+
+def rotation(positions: jax.Array, frequencies: tuple[float, ...]) -> tuple[jax.Array, jax.Array]:
+    """positions [tokens] -> cosines and sines [tokens, 1, head_dim / 2]."""
+    angles = positions.astype(jnp.float32)[:, None, None] * jnp.asarray(frequencies, jnp.float32)
+    # Without the barrier XLA recomputes these inside every layer.
+    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """x [tokens, heads, head_dim] -> the same shape."""
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

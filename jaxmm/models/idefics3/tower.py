@@ -1,0 +1,52 @@
+"""Idefics3's SigLIP encoder and its pixel-shuffle connector."""
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxmm.layers.basic import Embedding, LayerNorm
+from jaxmm.layers.linear import Linear, Routing
+from jaxmm.layers.vit import TowerAttention, ViTBlock, ViTConfig
+from jaxmm.models.family import Tower
+
+
+class Idefics3Tower(Tower):
+    def __init__(
+        self, config: ViTConfig, *, image_size: int, patch_size: int, scale_factor: int, out_features: int
+    ) -> None:
+        self.config = config
+        self.patch_size = patch_size
+        self.scale_factor = scale_factor
+        self.side = image_size // patch_size
+        self.crop_shape = (3, image_size, image_size)
+        self.patches_per_crop = self.side**2
+        self.patch_embedding = Linear((3, patch_size, patch_size), config.hidden_size, bias=True)
+        self.position_embedding = Embedding(self.patches_per_crop, config.hidden_size)
+        self.blocks = nnx.List([ViTBlock(config) for _ in range(config.num_layers)])
+        self.norm = LayerNorm(config.hidden_size, config.norm_epsilon)
+        self.connector = Linear(config.hidden_size * scale_factor**2, out_features)
+
+    def __call__(self, pixels: jax.Array, routing: Routing, attention: TowerAttention) -> jax.Array:
+        crops, side, patch, scale = len(pixels), self.side, self.patch_size, self.scale_factor
+        patches = pixels[..., : side * patch, : side * patch].reshape(crops, 3, side, patch, side, patch)
+        patches = patches.transpose(0, 2, 4, 1, 3, 5).reshape(crops * side**2, -1)
+        x = self.patch_embedding(patches, routing).reshape(crops, side**2, -1)
+        x += self.position_embedding(jax.numpy.asarray(position_ids(side)))
+        for block in self.blocks:
+            x = block(x, routing, attention)
+        # Each square of scale x scale patches becomes one feature.
+        squares = self.norm(x).reshape(crops, side // scale, scale, side // scale, scale, -1).swapaxes(2, 3)
+        features = self.connector(squares.reshape(-1, self.connector.in_features), routing)
+        return features.reshape(crops, (side // scale) ** 2, -1)
+
+
+def position_ids(side: int) -> np.ndarray:
+    """Each patch's row of the position table [side * side].
+
+    transformers finds them by bucketing float32 fractions, so unless `side` is a power of two some patches
+    round into the bucket before their own.
+    """
+    fractions = np.arange(side, dtype=np.float32) * (np.float32(1) / np.float32(side))
+    boundaries = (np.arange(1, side) / side).astype(np.float32)
+    buckets = np.searchsorted(boundaries, fractions, side="right")
+    return (buckets[:, None] * side + buckets).reshape(-1)

@@ -1,0 +1,51 @@
+"""Starting JAX: its memory share, its compilation cache, and the device."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+logger = logging.getLogger(__name__)
+
+MEMORY_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+
+
+def memory_share() -> float | None:
+    """The share of a GPU that JAX's allocator is told to take."""
+    return next((float(os.environ[name]) for name in MEMORY_SHARE_VARIABLES if os.environ.get(name)), None)
+
+
+def start_device(gpu_memory_utilization: float) -> Any:
+    if memory_share() is None:
+        # JAX reads this when it first touches the GPU, and would otherwise stop at 75%.
+        os.environ[MEMORY_SHARE_VARIABLES[0]] = str(gpu_memory_utilization)
+    _enable_compilation_cache()
+    device = jax.local_devices()[0]
+    if device.platform == "cpu" and jax.config.values["jax_platforms"] != "cpu" and _has_nvidia_gpu():
+        logger.warning(
+            "This machine has an NVIDIA GPU that JAX cannot use, so jaxmm runs on the CPU. "
+            "Install jaxmm's cuda13 extra, or cuda12 for drivers before 580."
+        )
+    return device
+
+
+def _has_nvidia_gpu() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
+def _enable_compilation_cache() -> None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxmm" / "xla"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            logger.warning("Compiled programs will not be kept (%s). Set JAX_COMPILATION_CACHE_DIR.", error)
+            return
+        compilation_cache.set_cache_dir(str(folder))
+        # If anything was compiled before, JAX has settled on having no cache.
+        compilation_cache.reset_cache()
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
