@@ -112,9 +112,10 @@ class PromptBuilder:
         self._warn_of_spellings(mask)
         if (count := self._count_placeholders(text)) != len(sources):
             raise InputError(
-                f"The chat template wrote {count} {self._placeholder} placeholder(s) for {len(sources)} image(s)."
+                f"The chat template wrote {count} {self._placeholder} placeholder(s) "
+                f"for {len(sources)} image(s)."
             )
-        # As in transformers: a tokenizer leaves BOS to the template, and a processor adds it if it is missing.
+        # As in transformers: a tokenizer leaves BOS to the template, and a processor adds a missing one.
         bos = self._encoder.pretrained.bos_token
         add_special_tokens = self._image_processor is not None and not (bos and text.startswith(bos))
         return self._from_marked_text(text, sources, add_special_tokens=add_special_tokens, mask=mask)

@@ -4,6 +4,7 @@ import base64
 import time
 import urllib.parse
 import urllib.request
+from typing import Any
 
 TIMEOUT_SECONDS = 30.0
 MAX_DOWNLOAD_BYTES = 64 * 2**20
@@ -26,6 +27,8 @@ def read_data_url(url: str) -> bytes:
 
 def download(url: str) -> bytes:
     """Fetch an http(s) URL within TIMEOUT_SECONDS and MAX_DOWNLOAD_BYTES."""
+    if "@" in urllib.parse.urlsplit(url).netloc:
+        raise ValueError("a user name or password in a URL is not supported")
     deadline = time.monotonic() + TIMEOUT_SECONDS
     too_large = f"it is larger than {MAX_DOWNLOAD_BYTES:,} bytes"
     request = urllib.request.Request(
@@ -47,6 +50,12 @@ def download(url: str) -> bytes:
     return bytes(data)
 
 
+class _RedirectHandler(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, request: Any, response: Any, *details: Any) -> urllib.request.Request | None:
+        response.close()  # urllib would read the redirect's own body, however long
+        return super().redirect_request(request, response, *details)
+
+
 def _opener() -> urllib.request.OpenerDirector:
     """urllib's default opener would follow a redirect to FTP as well."""
     opener = urllib.request.OpenerDirector()
@@ -54,7 +63,7 @@ def _opener() -> urllib.request.OpenerDirector:
         urllib.request.ProxyHandler,
         urllib.request.HTTPHandler,
         urllib.request.HTTPSHandler,
-        urllib.request.HTTPRedirectHandler,
+        _RedirectHandler,
         urllib.request.HTTPDefaultErrorHandler,
         urllib.request.HTTPErrorProcessor,
         urllib.request.UnknownHandler,

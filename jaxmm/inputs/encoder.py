@@ -30,7 +30,7 @@ class Mask:
         self.spellings: set[str] = set()
 
     def hide(self, texts: Sequence[str]) -> list[str]:
-        """Mask the texts of one turn, also where a spelling only forms once a template trims and joins them."""
+        """Mask one turn's texts, also where a spelling only forms once a template trims and joins them."""
         joined = "".join(text.strip() for text in texts)
         matches = list(self._pattern.finditer(joined))
         if not matches:

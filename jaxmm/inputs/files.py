@@ -59,7 +59,7 @@ def load_adapter_tokenizer(folder: Path, base_folder: Path, model_type: str) -> 
     """An adapter's tokenizer. The base model supplies the files that the adapter lacks."""
     has_vocabulary = _has_vocabulary(folder)
     settings = _read_if_present(folder / _TOKENIZER_CONFIG)
-    sources = {name: folder for name in _TOKENIZER_FILES} | {"config.json": base_folder}
+    sources = dict.fromkeys(_TOKENIZER_FILES, folder) | {"config.json": base_folder}
     if not has_vocabulary:
         sources |= dict.fromkeys(_VOCABULARY_FILES, base_folder)
     if not (has_vocabulary and settings):
@@ -88,7 +88,7 @@ def tokenizer_digest(folder: Path) -> bytes | None:
 def read_template(folder: Path, *, has_processor: bool) -> str | None:
     """The folder's chat template. A processor and a tokenizer look in different orders."""
     if has_processor:
-        names = ["chat_template.json", "chat_template.jinja", "processor_config.json", _TOKENIZER_CONFIG]
+        names = ["processor_config.json", "chat_template.json", "chat_template.jinja", _TOKENIZER_CONFIG]
     else:
         names = ["chat_template.jinja", _TOKENIZER_CONFIG, "chat_template.json"]
     for name in names:

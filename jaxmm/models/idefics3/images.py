@@ -28,7 +28,7 @@ def _is_size(value: Any, *keys: str) -> bool:
     if not isinstance(value, dict):
         return False
     given = {key: edge for key, edge in value.items() if edge is not None}
-    return set(given) == set(keys) and all(type(edge) is int and edge > 0 for edge in given.values())
+    return set(given) == set(keys) and all(type(edge) is int and 0 < edge <= 8192 for edge in given.values())
 
 
 def _is_per_channel(value: Any, is_valid: Callable[[Any], bool]) -> bool:
@@ -46,7 +46,7 @@ _SETTINGS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "size": (
         {"longest_edge": 1456},
         lambda value: _is_size(value, "longest_edge") or _is_size(value, "height", "width"),
-        '{"longest_edge": pixels} or {"height": pixels, "width": pixels}',
+        '{"longest_edge": pixels} or {"height": pixels, "width": pixels}, from 1 to 8192',
     ),
     "max_image_size": (
         {"longest_edge": 364},
