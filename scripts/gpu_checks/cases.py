@@ -1,0 +1,141 @@
+"""Random operands for the kernels' entry points, with float64 NumPy references."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import Backend
+from pallas_kernels.lora import Bank, Segments, add_lora, plan_lora
+from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_attention
+
+PAGE_SIZE = 16
+MIN_PAGES = 64  # in a pool and in a page table's row: small cases then share a compiled program
+
+# In units of a row's largest value. Rounding to bfloat16 errs by up to 2^-8 of a value; the output and
+# the operand of the second product (attention's weights, LoRA's hidden row) are each rounded once, and
+# a third share is left for a version that rounds the update before adding it.
+TOLERANCE = {"bfloat16": 3 * 2.0**-8, "float32": 1e-5}
+
+
+def row_error(actual: Any, expected: np.ndarray) -> float:
+    """The worst error relative to its row's largest expected value; NaN if `actual` has one."""
+    difference = np.abs(np.asarray(actual).astype(np.float64) - expected).max(axis=-1)
+    return float(np.max(difference / np.maximum(np.abs(expected).max(axis=-1), 1e-30)))
+
+
+def _normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, scale: float = 1) -> np.ndarray:
+    return (rng.standard_normal(shape, np.float32) * np.float32(scale)).astype(jnp.dtype(dtype))
+
+
+def _padded(values: Sequence[int], length: int) -> np.ndarray:
+    return np.array([*values, *[0] * (length - len(values))], np.int32)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _attend(queries: jax.Array, pool: jax.Array, batch: RaggedBatch, *, backend: Backend) -> jax.Array:
+    tokens, heads, head_dim = queries.shape
+    plan = plan_attention(batch, num_tokens=tokens, group_size=heads // pool.shape[2], backend=backend)
+    return paged_attention(queries, pool, plan, scale=head_dim**-0.5, backend=backend)
+
+
+@functools.partial(jax.jit, static_argnames=("parts", "backend"))
+def _add(
+    y: jax.Array, x: jax.Array, bank: Bank, segments: Segments, *, parts: tuple[int, ...], backend: Backend
+) -> jax.Array:
+    plan = plan_lora(segments, num_rows=len(x), backend=backend)
+    return add_lora(y, x, bank, plan, parts=parts, backend=backend)
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionCase:
+    """One ragged step. Every place of the pool and every query row that is not in use holds NaN."""
+
+    sequences: Sequence[tuple[int, int]]  # (queries, keys)
+    tokens: int
+    kv_heads: int = 2
+    group_size: int = 3
+    head_dim: int = 64
+    max_sequences: int = 8
+    dtype: str = "bfloat16"
+
+    def operands(self) -> tuple[Any, ...]:
+        rng = np.random.default_rng(0)
+        page_counts = [-(-keys // PAGE_SIZE) for _, keys in self.sequences]
+        page_shape = (2, self.kv_heads, PAGE_SIZE, self.head_dim)
+        pool = np.full((max(sum(page_counts) + 1, MIN_PAGES), *page_shape), np.nan, jnp.dtype(self.dtype))
+        free_pages = iter(rng.permutation(len(pool) - 1) + 1)
+        table = np.zeros((self.max_sequences, max([*page_counts, MIN_PAGES])), np.int32)
+        for sequence, (_, keys) in enumerate(self.sequences):
+            for index in range(page_counts[sequence]):
+                page = table[sequence, index] = next(free_pages)
+                used = min(PAGE_SIZE, keys - index * PAGE_SIZE)
+                pool[page, :, :, :used] = _normal(rng, page_shape, self.dtype)[:, :, :used]
+
+        query_counts = _padded([queries for queries, _ in self.sequences], self.max_sequences)
+        starts = np.cumulative_sum(query_counts, include_initial=True, dtype=np.int32)
+        # Large queries make the weights uneven, so that one key too many or too few shows.
+        queries = _normal(rng, (self.tokens, self.kv_heads * self.group_size, self.head_dim), self.dtype, 2)
+        queries[starts[-1] :] = np.nan
+        lengths = _padded([keys for _, keys in self.sequences], self.max_sequences)
+        return queries, pool, RaggedBatch(starts, lengths, table)
+
+    def run(self, *operands: Any, backend: Backend) -> jax.Array:
+        return _attend(*operands, backend=backend)
+
+    def reference(self, queries: np.ndarray, pool: np.ndarray, batch: Any) -> np.ndarray:
+        output = np.zeros(queries.shape)
+        for sequence, (count, length) in enumerate(self.sequences):
+            rows = slice(*batch.query_starts[sequence : sequence + 2])
+            positions = np.arange(length)
+            cached = pool[batch.page_table[sequence, positions // PAGE_SIZE], :, :, positions % PAGE_SIZE]
+            visible = positions <= positions[length - count :, None]
+            for head in range(queries.shape[1]):
+                keys, values = cached[:, :, head // self.group_size].astype(np.float64).swapaxes(0, 1)
+                scores = queries[rows, head].astype(np.float64) @ keys.T / np.sqrt(self.head_dim)
+                scores = np.where(visible, scores, -np.inf)
+                weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+                output[rows, head] = weights @ values / weights.sum(axis=1, keepdims=True)
+        return output
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraCase:
+    """One projection. Slots that no segment names hold NaN."""
+
+    segments: Sequence[tuple[int, int, int]]  # (start, end, slot)
+    rows: int
+    in_features: int = 128
+    parts: tuple[int, ...] = (128,)
+    rank: int = 16
+    slots: int = 4
+    max_segments: int = 8
+    dtype: str = "bfloat16"
+
+    def operands(self) -> tuple[Any, ...]:
+        rng = np.random.default_rng(0)
+        ranks, out_features = len(self.parts) * self.rank, sum(self.parts)
+        a = _normal(rng, (self.slots, ranks, self.in_features), self.dtype, self.in_features**-0.5)
+        b = _normal(rng, (self.slots, self.rank, out_features), self.dtype, self.rank**-0.5)
+        for slot in set(range(self.slots)) - {slot for _, _, slot in self.segments}:
+            a[slot] = b[slot] = np.nan
+        fields = [_padded([segment[i] for segment in self.segments], self.max_segments) for i in range(3)]
+        y = _normal(rng, (self.rows, out_features), self.dtype)
+        x = _normal(rng, (self.rows, self.in_features), self.dtype)
+        return y, x, Bank(a, b), Segments(*fields)
+
+    def run(self, *operands: Any, backend: Backend) -> jax.Array:
+        return _add(*operands, parts=self.parts, backend=backend)
+
+    def reference(self, y: np.ndarray, x: np.ndarray, bank: Any, segments: Any) -> np.ndarray:
+        output = y.astype(np.float64)
+        for start, end, slot in self.segments:
+            a_parts = np.split(bank.a[slot].astype(np.float64), len(self.parts))
+            b_parts = np.split(bank.b[slot].astype(np.float64), np.cumsum(self.parts)[:-1], axis=1)
+            inputs = x[start:end].astype(np.float64)
+            output[start:end] += np.hstack([inputs @ a.T @ b for a, b in zip(a_parts, b_parts, strict=True)])
+        return output
