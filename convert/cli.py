@@ -1,8 +1,11 @@
 """`jaxmm-convert`: write a model as a self-contained Orbax checkpoint."""
 
+import os
 import signal
+import sys
 from enum import StrEnum
 from pathlib import Path
+from types import TracebackType
 from typing import Annotated
 
 import typer
@@ -33,13 +36,9 @@ def convert(
     ] = False,
 ) -> None:
     """Write a model as a self-contained Orbax checkpoint, with its tokenizer and processor settings."""
-    import jax  # Imported late, like Orbax below, so that --help is quick.
+    from convert.conversion import convert_model  # Late, so that --help does not wait for JAX and Orbax.
 
-    from convert.conversion import convert_model
-
-    # Orbax starts JAX, which would otherwise claim a GPU that a server may be using.
-    jax.config.update("jax_platforms", "cpu")
-
+    _hide_abandoned_writes()
     columns = ("Converting", BarColumn(), DownloadColumn(), TimeRemainingColumn())
     progress = Progress(*columns, console=Console(stderr=True))
     task = progress.add_task("", total=None)
@@ -65,7 +64,19 @@ def convert(
     typer.echo(f"Wrote {dest}: {len(tensors.shapes)} tensors, {size}, {dtypes}.")
 
 
+def _hide_abandoned_writes() -> None:
+    """After a failed write Orbax closes its event loop, and each write still in flight prints a traceback."""
+    show = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if not (kind is RuntimeError and str(error) == "Event loop is closed"):
+            show(kind, error, traceback)
+
+    sys.excepthook = hook
+
+
 def main() -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would claim a GPU that others may be using.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` cleans up as Ctrl-C does.
     run_command(app)
 

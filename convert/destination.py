@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,8 @@ from jaxmm.checkpoints import files
 from jaxmm.checkpoints.converted import is_converted
 from jaxmm.errors import CheckpointError
 
+_REMOVAL_ATTEMPTS = 50
+_REMOVAL_PAUSE_SECONDS = 0.1
 _REPLACEABLE_ENTRIES = {
     files.MANIFEST,
     files.ORBAX_FOLDER,
@@ -84,9 +87,18 @@ def _tidy(dest: Path, new: Path, old: Path) -> None:
     """Removes the working folders. If a run stopped between its two renames, puts the old `dest` back."""
     if old.exists() and new.exists() and not dest.exists():
         old.rename(dest)
-    for folder in (new, old):  # In this order, a half-removed `old` is never put back.
-        if folder.exists():
-            shutil.rmtree(folder)
+    _remove(new)  # First, so that a half-removed `old` is never put back.
+    _remove(old)
+
+
+def _remove(folder: Path) -> None:
+    # When one write fails, TensorStore's threads carry on with the others, and may recreate folders.
+    for _ in range(_REMOVAL_ATTEMPTS):
+        if not folder.exists():
+            return
+        shutil.rmtree(folder, ignore_errors=True)
+        time.sleep(_REMOVAL_PAUSE_SECONDS)
+    shutil.rmtree(folder)
 
 
 def _flush(folder: Path) -> None:

@@ -1,10 +1,13 @@
 """Writes tensors as one Orbax checkpoint, a few at a time, so that the model is never in memory whole."""
 
+import glob
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
+from etils import epath
 from orbax.checkpoint import v1 as ocp
 
 from jaxmm.checkpoints import Tensors
@@ -12,7 +15,7 @@ from jaxmm.checkpoints.converted import TENSOR_NAME, TensorRecord, storage_cause
 from jaxmm.errors import CheckpointError
 
 # Finalizing costs time for each partial save, so small tensors go together. A larger tensor goes alone.
-GROUP_BYTES = 256 << 20
+GROUP_BYTES = 128 << 20
 # TensorStore buffers whole chunks while it writes and reads.
 CHUNK_BYTES = 16 << 20
 
@@ -31,7 +34,7 @@ def write_weights(
     on_progress(written_bytes, total_bytes)
     # Ctrl-C lands in the main thread, and leaving this block waits for the save in flight.
     # Orbax's own threads would otherwise still be writing while the folder is being removed.
-    with ThreadPoolExecutor(max_workers=1) as worker:
+    with _orbax_silenced(), ThreadPoolExecutor(max_workers=1) as worker:
         try:
             for names in _groups(tensors):
                 records |= worker.submit(_save_group, folder, tensors, names).result()
@@ -69,14 +72,28 @@ def _save_group(folder: Path, tensors: Tensors, names: list[str]) -> dict[str, T
     return {name: TensorRecord.of(array) for name, array in arrays.items()}
 
 
-def _finalize(folder: Path) -> None:
-    def is_worth_showing(record: logging.LogRecord) -> bool:
-        # Orbax warns of this once per partial save, although OCDBT is turned off.
-        return "Skipping merge of OCDBT" not in record.getMessage()
+class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
+    """epath globs the folder's own name too: under "run [2]", Orbax would find none of its partial saves."""
 
-    orbax_logger = logging.getLogger("absl")
-    orbax_logger.addFilter(is_worth_showing)
-    try:
+    def glob(self, pattern: str) -> Iterator[epath.Path]:
+        return (self / name for name in glob.glob(pattern, root_dir=self))
+
+
+def _finalize(folder: Path) -> None:
+    context = ocp.Context()
+    context.file.path_class = _LiteralPath
+    with context:
         ocp.partial.finalize(folder)
+    # Only this marker's presence counts. Its text is a local path, which a shared folder should not carry.
+    (folder / "commit_success.txt").write_bytes(b"")
+
+
+@contextmanager
+def _orbax_silenced() -> Iterator[None]:
+    """Orbax warns at each partial save without OCDBT, and logs tracebacks of errors that it also raises."""
+    logger = logging.getLogger("absl")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
     finally:
-        orbax_logger.removeFilter(is_worth_showing)
+        logger.disabled = disabled

@@ -119,7 +119,8 @@ class _ConvertedTensors(Tensors):
 
 def storage_cause(error: Exception) -> str:
     """A TensorStore error on one line, without the specs and source locations that follow the cause."""
-    return re.split(r" \[(?:source locations|\w+)='|\n", str(error), maxsplit=1)[0]
+    chain = re.split(r" \[(?:source locations|\w+)='|\n", str(error), maxsplit=1)[0]
+    return chain.rpartition('": ')[2]  # Each layer puts the quoted path in front again.
 
 
 def _damaged(folder: Path, cause: str) -> CheckpointError:
