@@ -1,0 +1,163 @@
+"""The scheduler and its pools, driven against a simulated device that records what each page holds."""
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxmm.adapters.adapter import Adapter, LowRank
+from jaxmm.inputs.prompt import ImageSpan, ProcessedImage
+from jaxmm.scheduling.scheduler import Scheduler
+from jaxmm.scheduling.sequence import NO_SLOT, PAGE_SIZE, Sequence
+
+ADAPTERS = [None] + [
+    Adapter({("decoder.head", 0): LowRank(np.full((1, 2), value, np.float32), np.ones((2, 1), np.float32))})
+    for value in range(3)
+]
+MAX_LENGTH = 5 * PAGE_SIZE
+
+
+def make_sequence(length, forks_at=MAX_LENGTH, adapter=None, image=None):
+    """Prompts share their tokens up to `forks_at`, so that only an adapter or an image tells many apart."""
+    spans = []
+    if image is not None and length > 20:
+        processed = ProcessedImage(np.zeros(0), bytes([image]) * 32, num_features=10, text="")
+        spans = [ImageSpan(processed, np.arange(10, 20))]
+    tokens = [int(position >= forks_at) for position in range(length)]
+    return Sequence(token_ids=tokens, adapter=adapter, images=spans)
+
+
+def content(sequence, position):
+    """All that a position's key and value depend on."""
+    images = [span.image.key for span in sequence.images if span.token_indices[0] <= position]
+    return sequence.adapter, images, sequence.token_ids[: position + 1]
+
+
+class Simulation:
+    def __init__(self, **limits):
+        self.scheduler, self.limits = Scheduler(**limits), limits
+        self.final_lengths = {}  # of the live sequences, oldest first
+        self.pool = {}
+
+    def add(self, sequence, new_tokens):
+        self.final_lengths[sequence] = len(sequence.token_ids) + new_tokens
+        self.scheduler.add(sequence)
+
+    def remove(self, sequence):
+        del self.final_lengths[sequence]
+        self.scheduler.remove(sequence)
+
+    def step(self):
+        chunks = self.scheduler.schedule()
+        sequences = [chunk.sequence for chunk in chunks]
+        if self.final_lengths:
+            assert next(iter(self.final_lengths)) in sequences, "the oldest request starves"
+        assert sum(end - start for _, start, end in chunks) <= self.limits["max_num_batched_tokens"]
+        self.check_seats_and_slots()
+        for sequence, start, end in chunks:
+            assert start < end
+            for position in range(start, end):
+                self.pool[self.place(sequence, position)] = content(sequence, position)
+        for sequence, _, end in chunks:
+            for position in range(end):
+                assert self.pool[self.place(sequence, position)] == content(sequence, position)
+        for chunk in chunks:
+            if chunk.samples:
+                chunk.sequence.token_ids.append(0)
+                if len(chunk.sequence.token_ids) == self.final_lengths[chunk.sequence]:
+                    self.remove(chunk.sequence)
+        held = {page for sequence in self.final_lengths for page in sequence.pages}
+        assert self.scheduler.pages.num_free == self.limits["num_pages"] - len(held), "a page leaks"
+
+    def check_seats_and_slots(self):
+        running = self.scheduler.running
+        seats = {sequence.seat for sequence in running}
+        assert len(seats) == len(running) and seats <= set(range(self.limits["max_num_seqs"]))
+        tenants = {NO_SLOT: None}
+        for sequence in running:
+            assert sequence.slot < self.limits["max_loras"]
+            assert tenants.setdefault(sequence.slot, sequence.adapter) is sequence.adapter
+
+    @staticmethod
+    def place(sequence, position):
+        return sequence.pages[position // PAGE_SIZE], position % PAGE_SIZE
+
+    def drain(self):
+        for _ in range(MAX_LENGTH * len(self.final_lengths)):
+            self.step()
+        assert not self.final_lengths
+        for leases in self.scheduler.pages, self.scheduler.slots, self.scheduler.seats:
+            assert leases.num_free == leases.size
+
+
+arrivals = st.tuples(
+    st.just("arrive"),
+    st.sampled_from([1, 15, 16, 17, 31, 32, 33, 48, 50]),
+    st.sampled_from([5, 16, 40, MAX_LENGTH]),
+    st.sampled_from(ADAPTERS),
+    st.sampled_from([None, 1, 2]),
+    st.integers(1, 30),
+)
+events = st.one_of(
+    arrivals,
+    st.tuples(st.just("abort"), st.integers(0, 10)),
+    st.tuples(st.just("run"), st.integers(1, 20)),
+)
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(arrivals, min_size=3, max_size=6),
+    st.lists(events, min_size=5, max_size=25),
+    st.fixed_dictionaries(
+        {
+            "num_pages": st.integers(5, 10),
+            "max_loras": st.integers(1, 3),
+            "max_num_seqs": st.sampled_from([6, 3, 1]),
+            "max_num_batched_tokens": st.sampled_from([64, 24, 7, 1]),
+            "prefix_caching": st.sampled_from([True, True, False]),
+        }
+    ),
+)
+def test_no_page_leaks_or_is_misread_and_no_request_starves(first_arrivals, later_events, limits):
+    simulation = Simulation(**limits)
+    for kind, *details in first_arrivals + later_events:
+        if kind == "arrive":
+            simulation.add(make_sequence(*details[:-1]), details[-1])
+        elif kind == "run":
+            for _ in range(details[0]):
+                simulation.step()
+        elif live := list(simulation.final_lengths):
+            simulation.remove(live[details[0] % len(live)])
+    simulation.drain()
+
+
+def small_simulation(num_pages):
+    return Simulation(
+        num_pages=num_pages, max_loras=1, max_num_seqs=4, max_num_batched_tokens=128, prefix_caching=True
+    )
+
+
+def test_a_full_pool_pre_empts_and_all_requests_still_finish():
+    simulation = small_simulation(num_pages=5)
+    for forks_at in range(3):
+        simulation.add(make_sequence(15, forks_at), 40)
+    simulation.drain()
+    assert simulation.scheduler.preemptions > 0
+
+
+def test_requests_in_one_step_share_a_prefix():
+    simulation = small_simulation(num_pages=8)
+    first, second = make_sequence(50), make_sequence(50, forks_at=40)
+    simulation.add(first, 2)
+    simulation.add(second, 2)
+    simulation.step()
+    assert (first.cached_tokens, second.cached_tokens, second.num_generated) == (0, 32, 1)
+
+
+def test_eviction_takes_the_end_of_a_cached_prefix_first():
+    simulation = small_simulation(num_pages=5)
+    again = make_sequence(64)
+    for sequence in make_sequence(64), make_sequence(40, forks_at=0), again:
+        simulation.add(sequence, 1)
+        simulation.drain()
+    assert again.cached_tokens == 32
