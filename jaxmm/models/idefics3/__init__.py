@@ -11,6 +11,10 @@ from jaxmm.models.idefics3.images import Idefics3Images
 from jaxmm.models.idefics3.tower import Idefics3Tower
 from jaxmm.models.settings import Settings
 
+# transformers finds a patch's position by bucketing float32 fractions. At these sides, which include every
+# released model's, each patch gets its own; at many others the rounding gives some their neighbour's.
+EXACT_SIDES = {*range(1, 19), 26, 27, 32, 64}
+
 
 def _build(config: dict[str, Any]) -> Model:
     settings = Settings(config)
@@ -35,6 +39,8 @@ def _build(config: dict[str, Any]) -> Model:
         scale_factor=settings.size("scale_factor", 2),
         out_features=decoder.config.hidden_size,
     )
+    if tower.side not in EXACT_SIDES:
+        raise vision.error("image_size", f"jaxmm does not implement crops of {tower.side} patches a side")
     if tower.side % tower.scale_factor:
         raise settings.error("scale_factor", f"it must divide the {tower.side} patches along a crop's side")
     return Model(decoder, tower, tied_head=settings.flag("tie_word_embeddings", False))

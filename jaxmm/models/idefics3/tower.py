@@ -1,7 +1,6 @@
 """Idefics3's SigLIP encoder and its pixel-shuffle connector."""
 
 import jax
-import numpy as np
 from flax import nnx
 
 from jaxmm.layers.basic import Embedding, LayerNorm
@@ -31,22 +30,10 @@ class Idefics3Tower(Tower):
         patches = pixels[..., : side * patch, : side * patch].reshape(crops, 3, side, patch, side, patch)
         patches = patches.transpose(0, 2, 4, 1, 3, 5).reshape(crops * side**2, -1)
         x = self.patch_embedding(patches, routing).reshape(crops, side**2, -1)
-        x += self.position_embedding(jax.numpy.asarray(position_ids(side)))
+        x += self.position_embedding.weight[...]
         for block in self.blocks:
             x = block(x, routing, attention)
         # Each square of scale x scale patches becomes one feature.
         squares = self.norm(x).reshape(crops, side // scale, scale, side // scale, scale, -1).swapaxes(2, 3)
         features = self.connector(squares.reshape(-1, self.connector.in_features), routing)
         return features.reshape(crops, (side // scale) ** 2, -1)
-
-
-def position_ids(side: int) -> np.ndarray:
-    """Each patch's row of the position table [side * side].
-
-    transformers finds them by bucketing float32 fractions, so unless `side` is a power of two some patches
-    round into the bucket before their own.
-    """
-    fractions = np.arange(side, dtype=np.float32) * (np.float32(1) / np.float32(side))
-    boundaries = (np.arange(1, side) / side).astype(np.float32)
-    buckets = np.searchsorted(boundaries, fractions, side="right")
-    return (buckets[:, None] * side + buckets).reshape(-1)
