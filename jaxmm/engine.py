@@ -125,7 +125,7 @@ class Engine:
             "max_loras": options.max_loras,
         }
         runner = Runner(network, self._plan, self._choice, **limits)
-        runner.programs.make_room(loaded)
+        runner.programs.grow_banks(runner.programs.ranks_for(loaded))
         self._core = Core(
             runner,
             partial(
@@ -188,8 +188,10 @@ class Engine:
         """Register an adapter, or replace the one of that name. Calls under way keep the old one."""
         entry = self._registry.read(name, source)
         assert entry.adapter
-        with self._core.exclusive() as runner:
-            runner.programs.make_room([entry.adapter])
+        with self._core.lock:
+            ranks = self._core.runner.programs.ranks_for([entry.adapter])
+            with self._core.exclusive() as runner:
+                runner.programs.grow_banks(ranks)
             self._registry.entries[name] = entry
 
     def remove_adapter(self, name: str) -> None:

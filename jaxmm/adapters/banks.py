@@ -1,5 +1,6 @@
 """How adapters are laid out in the banks. Only projections that some adapter touches have one."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -31,6 +32,12 @@ def ranks_to_hold(adapters: Iterable[Adapter], ranks: BankRanks, minimum: int) -
 def slot_shapes(linear: Linear, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """The shapes of one slot's `a` and `b`."""
     return (len(linear.parts) * rank, linear.in_features), (rank, sum(linear.parts))
+
+
+def bank_values(linears: Mapping[str, Linear], ranks: BankRanks, max_loras: int) -> int:
+    """How many numbers the banks hold, with the one more slot that is in flight while an adapter loads."""
+    slot = sum(math.prod(shape) for path, rank in ranks.items() for shape in slot_shapes(linears[path], rank))
+    return slot * (max_loras + 1)
 
 
 def slot_weights(

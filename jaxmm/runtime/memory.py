@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 
-from jaxmm.adapters.banks import slot_shapes
+from jaxmm.adapters.banks import bank_values
 from jaxmm.errors import InputError
 from jaxmm.models.family import Model, linears
 from jaxmm.options import Options
@@ -26,6 +26,7 @@ class MemoryPlan(NamedTuple):
     dtype: np.dtype
     num_pages: int
     page_bytes: int  # over all layers
+    bank_bytes: int  # the most that the banks may grow to
     max_model_len: int
     max_crops: int  # in one tower call
 
@@ -49,21 +50,20 @@ def plan_memory(model: Model, options: Options, *, free: int, on_cpu: bool, lora
     max_crops = max(1, options.step_tokens(on_cpu) // model.tower.patches_per_crop) if model.tower else 0
     weights = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(model))
     weights -= model.tied_head * config.vocab_size * config.hidden_size
-    slot = sum(
-        math.prod(shape) for linear in linears(model).values() for shape in slot_shapes(linear, lora_rank)
-    )
-    values = weights + slot * (options.max_loras + 1)  # one more slot is in flight while an adapter loads
+    layers = linears(model)
+    banks = bank_values(layers, dict.fromkeys(layers, lora_rank), options.max_loras)
+    values = weights + banks
     workspace = _workspace_bytes(model, options, on_cpu, max_crops)
 
     auto = "float32" if on_cpu and 4 * values + workspace + CPU_POOL_BYTES <= free else "bfloat16"
     dtype = jnp.dtype(auto if options.dtype == "auto" else options.dtype)
     page_bytes = config.num_layers * math.prod(config.pool_shape(1, PAGE_SIZE)) * dtype.itemsize
     one_sequence = pages_for(max_model_len)
+    fixed = values * dtype.itemsize + workspace
     if options.kv_cache_memory_bytes:
         num_pages = options.kv_cache_memory_bytes // page_bytes
         way_out = "Raise kv_cache_memory_bytes"
     else:
-        fixed = values * dtype.itemsize + workspace
         num_pages = max(0, free - fixed) // page_bytes
         if on_cpu:
             wanted = min(CPU_POOL_BYTES // page_bytes, one_sequence * options.max_num_seqs)
@@ -80,7 +80,8 @@ def plan_memory(model: Model, options: Options, *, free: int, on_cpu: bool, lora
             )
         logger.warning("max_model_len is lowered from %d to the %d tokens that fit.", max_model_len, tokens)
         max_model_len = tokens
-    return MemoryPlan(dtype, num_pages, page_bytes, max_model_len, max_crops)
+    bank_bytes = banks * dtype.itemsize + max(0, free - fixed - num_pages * page_bytes)
+    return MemoryPlan(dtype, num_pages, page_bytes, bank_bytes, max_model_len, max_crops)
 
 
 def _workspace_bytes(model: Model, options: Options, on_cpu: bool, max_crops: int) -> int:

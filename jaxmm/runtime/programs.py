@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmm.adapters.adapter import Adapter, in_tower
-from jaxmm.adapters.banks import BankRanks, ranks_to_hold, slot_shapes, slot_weights
+from jaxmm.adapters.banks import BankRanks, bank_values, ranks_to_hold, slot_shapes, slot_weights
+from jaxmm.errors import AdapterError
 from jaxmm.models.family import Model, linears
 from jaxmm.runtime.kernels import KernelChoice
+from jaxmm.runtime.memory import MemoryPlan
 from jaxmm.runtime.sampling import Scores
 from jaxmm.runtime.step import Banks, StepBatch, StepState, run_step, run_tower, score_prompt, write_row
 from pallas_kernels.lora import Bank
@@ -23,10 +25,11 @@ logger = logging.getLogger(__name__)
 class Programs:
     """Each program is compiled at its first use for a bucket, and again if the banks that it reads grow."""
 
-    def __init__(self, model: Model, choice: KernelChoice, dtype: np.dtype, max_loras: int) -> None:
+    def __init__(self, model: Model, choice: KernelChoice, plan: MemoryPlan, max_loras: int) -> None:
         self._weights, self._structure = jax.tree.flatten(model)
         self._linears = linears(model)
-        self._choice, self._dtype, self._max_loras = choice, dtype, max_loras
+        self._choice, self._dtype, self._max_loras = choice, plan.dtype, max_loras
+        self._bank_bytes = plan.bank_bytes
         self._ranks: BankRanks = {}
         self.compiled: dict[tuple[str, int], Any] = {}  # by program and bucket
         self.adapter_loads = 0
@@ -41,16 +44,24 @@ class Programs:
             bank = Bank(*(jnp.zeros((self._max_loras, *shape), self._dtype) for shape in shapes))
             (self._tower_banks if in_tower(path) else self._decoder_banks)[path] = bank
 
-    def make_room(self, adapters: Iterable[Adapter]) -> None:
-        """Grow the banks until each of these adapters fits a slot."""
+    def ranks_for(self, adapters: Iterable[Adapter]) -> BankRanks:
+        """The banks that these adapters need beside the earlier ones. Raises if they cannot be had."""
         ranks = ranks_to_hold(adapters, self._ranks, self._choice.min_lora_rank)
-        grown = [path for path, rank in ranks.items() if rank != self._ranks.get(path)]
-        if not grown:
-            return
-        for path in grown:
+        needed = bank_values(self._linears, ranks, self._max_loras) * self._dtype.itemsize
+        if needed > self._bank_bytes:
+            raise AdapterError(
+                f"This adapter needs banks of {needed / 2**20:.0f} MiB, and the KV pool leaves room for "
+                f"{self._bank_bytes / 2**20:.0f}. Start the engine with max_lora_rank={max(ranks.values())}."
+            )
+        for path, rank in ranks.items():
             if not in_tower(path):
-                self._choice.check_lora(self._linears[path], ranks[path])
-        stale_sides = {in_tower(path) for path in grown}
+                self._choice.check_lora(self._linears[path], rank)
+        return ranks
+
+    def grow_banks(self, ranks: BankRanks) -> None:
+        stale_sides = {in_tower(path) for path, rank in ranks.items() if rank != self._ranks.get(path)}
+        if not stale_sides:
+            return
         if stale := [key for key in self.compiled if (key[0] == "tower") in stale_sides]:
             logger.info("This adapter has new layers or a larger rank, so programs will be compiled again.")
         for key in stale:

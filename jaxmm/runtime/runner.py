@@ -1,5 +1,6 @@
 """Runs the scheduler's chunks on the device."""
 
+import weakref
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +17,8 @@ from jaxmm.runtime.sampling import Scores
 from jaxmm.runtime.step import StepState, write_row
 from jaxmm.scheduling.sequence import NO_SLOT, PAGE_SIZE, Chunk, Sequence, feature_rows
 
-# At one token XLA's CPU back end copies the whole pool.
-SMALLEST_BUCKET = 2
+# Small steps are bound by reading the weights, so finer buckets there would only add compilations.
+SMALLEST_BUCKET, SECOND_BUCKET = 4, 16
 SCORED_ROWS = 64
 
 
@@ -43,11 +44,11 @@ class Runner:
         max_num_batched_tokens: int,
         max_loras: int,
     ) -> None:
-        self.programs = Programs(model, choice, plan.dtype, max_loras)
+        self.programs = Programs(model, choice, plan, max_loras)
         self.images = ImageFeatures(self.programs, plan.max_crops)
         self._config, self._plan, self._max_num_seqs = model.decoder.config, plan, max_num_seqs
         self._crop_shape = model.tower.crop_shape if model.tower else ()
-        self._buckets = buckets(SMALLEST_BUCKET, max_num_batched_tokens)
+        self._buckets = [SMALLEST_BUCKET, *buckets(SECOND_BUCKET, max_num_batched_tokens)]
         self._no_features = {size: jax.device_put(self._blank_rows(size)) for size in self._buckets}
         self._allocate_state()
 
@@ -58,7 +59,7 @@ class Runner:
             jnp.zeros((self._max_num_seqs, self._config.vocab_size), jnp.int32),
         )
         # The sequence that each seat's history describes, and up to which token.
-        self._history_of: dict[int, tuple[Sequence, int]] = {}
+        self._history_of: dict[int, tuple[weakref.ref[Sequence], int]] = {}
 
     def reset(self) -> None:
         """Start afresh after an interrupted step, which may have consumed the donated buffers."""
@@ -87,9 +88,10 @@ class Runner:
             if sequence.adapter:
                 self.programs.load(sequence.slot, sequence.adapter)
             if chunk.samples and uses_history(sequence):
-                if self._history_of.get(sequence.seat) != (sequence, chunk.end):
+                owner = weakref.ref(sequence)
+                if self._history_of.get(sequence.seat) != (owner, chunk.end):
                     self._write_history(sequence.seat, history_row(sequence, self._config.vocab_size))
-                self._history_of[sequence.seat] = (sequence, chunk.end + 1)  # the step counts its own token
+                self._history_of[sequence.seat] = (owner, chunk.end + 1)  # the step counts its own token
         num_tokens = sum(end - start for _, start, end in chunks)
         scores, hidden = self._step(chunks, next(size for size in self._buckets if size >= num_tokens))
         outputs, first_row = [], 0
