@@ -347,6 +347,7 @@ def test_a_spelling_split_over_parts_stays_text_and_other_roles_may_use_special_
         (Request([41, 41], images=WIDE), r"2 image token\(s\).* 1 image"),
         (Request("<image>", raw=True), "1 <image> placeholder.* for 0 image"),
         (Request("<image>", images=[WIDE, TALL], raw=True), "1 <image> placeholder.* for 2 image"),
+        (Request("a", images=[TALL] * 10_000 + [None]), "too long: its first"),
         (Request("a", images=[None]), "Cannot read the image"),
         (Request(messages=[]), "non-empty list"),
         (Request(messages="Hello"), "non-empty list"),

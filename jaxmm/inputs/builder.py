@@ -149,6 +149,8 @@ class PromptBuilder:
         if not images:
             return self._to_prompt(token_ids, images)
         placeholder_id = self.tokenizer.token_to_id(self._placeholder)
+        if placeholder_id is None:
+            raise InputError(f"The tokenizer has no {self._placeholder} token to mark an image with.")
         expansions = [self._encoder.encode(image.text, add_special_tokens=False) for image in images]
         if _contains(token_ids, expansions[0]):
             return self._to_prompt(token_ids, images)
@@ -187,8 +189,19 @@ class PromptBuilder:
             raise InputError(f"This model takes no images, but the request has {len(sources)}.")
 
     def _process(self, sources: list[Any]) -> list[ProcessedImage]:
-        process = self._image_processor
-        return [process(load_image(source)) for source in sources] if process else []
+        """Stops as soon as the images cannot fit, since their pixels could fill the memory."""
+        if self._image_processor is None:
+            return []
+        positions = (self._config.get("text_config") or self._config).get("max_position_embeddings")
+        images: list[ProcessedImage] = []
+        for source in sources:
+            images.append(self._image_processor(load_image(source)))
+            if positions and (needed := sum(image.num_features for image in images)) > positions:
+                raise InputError(
+                    f"The prompt is too long: its first {len(images)} image(s) take {needed} tokens, "
+                    f"and max_model_len is at most {positions}."
+                )
+        return images
 
     def _count_placeholders(self, text: str) -> int:
         return text.count(self._placeholder) if self._placeholder else 0

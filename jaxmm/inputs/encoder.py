@@ -126,8 +126,9 @@ class Encoder:
         # A single character must stay in the vocabulary, having no other way to be written.
         _rename_in_model(state["model"], {old: new for old, new in aliases.items() if len(old) > 1})
         renamed = Tokenizer.from_str(json.dumps(state))
+        new_ids = {token.content: token_id for token_id, token in renamed.get_added_tokens_decoder().items()}
         return renamed, {
-            renamed.token_to_id(aliases.get(token.content, token.content)): token_id
+            new_ids[aliases.get(token.content, token.content)]: token_id
             for token_id, token in self._added.items()
         }
 
