@@ -5,7 +5,6 @@ import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
-from types import TracebackType
 from typing import Annotated
 
 import typer
@@ -38,7 +37,6 @@ def convert(
     """Write a model as a self-contained Orbax checkpoint, with its tokenizer and processor settings."""
     from convert.conversion import convert_model  # Late, so that --help does not wait for JAX and Orbax.
 
-    _hide_abandoned_writes()
     columns = ("Converting", BarColumn(), DownloadColumn(), TimeRemainingColumn())
     progress = Progress(*columns, console=Console(stderr=True))
     task = progress.add_task("", total=None)
@@ -64,20 +62,16 @@ def convert(
     typer.echo(f"Wrote {dest}: {len(tensors.shapes)} tensors, {size}, {dtypes}.")
 
 
-def _hide_abandoned_writes() -> None:
+def _hide_abandoned_writes(failure: "sys.UnraisableHookArgs") -> None:
     """After a failed write Orbax closes its event loop, and each write still in flight prints a traceback."""
-    show = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        if not (kind is RuntimeError and str(error) == "Event loop is closed"):
-            show(kind, error, traceback)
-
-    sys.excepthook = hook
+    if str(failure.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(failure)
 
 
 def main() -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would claim a GPU that others may be using.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` cleans up as Ctrl-C does.
+    sys.unraisablehook = _hide_abandoned_writes
     run_command(app)
 
 
