@@ -3,15 +3,13 @@
 import itertools
 import json
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from jaxmm.console import run_command
-from jaxmm.flags import EngineFlags, SamplingFlags, with_flag_groups
-
-if TYPE_CHECKING:
-    from jaxmm.request import Result
+from jaxmm.flags import UNNAMED_ADAPTER, EngineFlags, SamplingFlags, with_flag_groups
+from jaxmm.request import Request, Result, SamplingParams
 
 # Rich's help tables cut long flags short in a terminal of 80 columns.
 app = typer.Typer(
@@ -39,20 +37,20 @@ def generate(
     sampling_flags: SamplingFlags,
 ) -> None:
     """Answer one prompt. With named adapters, do so under the base model and each of them, in one batch."""
-    from jaxmm.request import Request, SamplingParams
-
     params = SamplingParams(**sampling_flags.keywords())
     options = engine_flags.keywords()
     as_json = as_json or params.logprobs is not None or params.prompt_logprobs is not None
-    compare = any(name != options.get("default_adapter") for name in options["adapters"])
+    compare = engine_flags.default_adapter is None and bool(options["adapters"].keys() - {UNNAMED_ADAPTER})
 
     from jaxmm.engine import Engine
+    from jaxmm.inputs.images import load_image
 
+    images = [load_image(source) for source in image or []]  # a bad one should not cost a model's loading
     with Engine(model, **options) as engine:
-        adapters: list[str | None] = ["base", *options["adapters"]] if compare else [None]
-        requests = [Request(prompt, images=image, adapter=adapter, raw=raw) for adapter in adapters]
+        adapters: list[str | None] = ["base", *engine.stats()["adapters"]] if compare else [None]
+        requests = [Request(prompt, images=images, adapter=adapter, raw=raw) for adapter in adapters]
         if as_json:
-            _print_json(engine.generate(requests, params, progress=False))
+            _print_json(engine.generate(requests, params))
         elif compare or params.n > 1:
             _print_labelled(engine.generate(requests, params))
         else:
@@ -70,7 +68,7 @@ def _print_stream(pieces: Iterable[str]) -> None:
         print(flush=True)
 
 
-def _print_labelled(results: list["Result"]) -> None:
+def _print_labelled(results: list[Result]) -> None:
     answers = []
     for result in results:
         for number, sample in enumerate(result.samples, start=1):
@@ -79,11 +77,10 @@ def _print_labelled(results: list["Result"]) -> None:
     print("\n\n".join(answers))
 
 
-def _print_json(results: list["Result"]) -> None:
+def _print_json(results: list[Result]) -> None:
     for result in results:
         for sample in result.samples:
-            row = {"adapter": result.adapter}
-            row |= {name: getattr(sample, name) for name in ("text", "token_ids", "finish_reason")}
+            row = {name: getattr(sample, name) for name in ("adapter", "text", "token_ids", "finish_reason")}
             for name in ("logprobs", "top_logprobs", "prompt_logprobs", "top_prompt_logprobs"):
                 if (values := getattr(sample, name)) is not None:
                     row[name] = values

@@ -1,5 +1,6 @@
 """What the commands share: logs on stderr, and one line in place of a traceback."""
 
+import io
 import logging
 import os
 import sys
@@ -12,20 +13,21 @@ from jaxmm.errors import JaxmmError
 INTERRUPTED_STATUS = 130  # 128 + SIGINT, as shells report it
 
 
-class _LevelFormatter(logging.Formatter):
-    """Progress is printed bare; warnings and errors say what they are."""
+class _StderrHandler(logging.Handler):
+    """Prints progress bare, and warnings as such. A progress bar swaps `sys.stderr`, so it is not kept."""
 
-    def format(self, record: logging.LogRecord) -> str:
-        message = super().format(record)
-        return message if record.levelno < logging.WARNING else f"{record.levelname.capitalize()}: {message}"
+    def emit(self, record: logging.LogRecord) -> None:
+        level = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        print(level + self.format(record), file=sys.stderr)
 
 
 def run_command(app: typer.Typer) -> None:
     """Run `app` with jaxmm's log on stderr. An expected failure ends in one message and a non-zero status."""
     # Without torch, transformers announces at import that models are unavailable. Ours are not.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    handler = logging.StreamHandler()
-    handler.setFormatter(_LevelFormatter())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an answer may not fit the locale's encoding
+    handler = _StderrHandler()
     logger = logging.getLogger("jaxmm")
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)

@@ -25,6 +25,9 @@ class EngineFlags:
         list[str] | None,
         Option(metavar="[NAME=]SOURCE", help="A PEFT adapter's Hub id or folder. Repeat it with names."),
     ] = None
+    default_adapter: Annotated[str | None, Option(metavar="NAME", help="Use this one of the adapters.")] = (
+        None
+    )
     dtype: Annotated[str | None, Option(help="auto, float32 or bfloat16.")] = None
     revision: Annotated[str | None, Option(help="The model's branch, tag or commit on the Hub.")] = None
     max_model_len: Annotated[int | None, Option(help="Most tokens in a prompt and its answer.")] = None
@@ -46,7 +49,7 @@ class EngineFlags:
         keywords = _given(self)
         keywords["adapters"] = _parse_adapters(keywords.pop("adapter", []))
         if UNNAMED_ADAPTER in keywords["adapters"]:
-            keywords["default_adapter"] = UNNAMED_ADAPTER
+            keywords.setdefault("default_adapter", UNNAMED_ADAPTER)
         if self.mm_processor_kwargs is not None:
             keywords["mm_processor_kwargs"] = _parse_object("--mm-processor-kwargs", self.mm_processor_kwargs)
         return keywords
@@ -62,8 +65,12 @@ class SamplingFlags:
     min_p: Annotated[float | None, Option(help="Drop tokens under this share of the likeliest.")] = None
     seed: Annotated[int | None, Option(help="Makes the draws repeatable.")] = None
     n: Annotated[int | None, Option("--n", "-n", help="How many samples to draw.")] = None
-    stop: Annotated[list[str] | None, Option(help="Text that ends the answer. Repeatable.")] = None
-    stop_token_ids: Annotated[list[int] | None, Option(help="A token that ends it. Repeatable.")] = None
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Text that ends the answer. Repeatable.")
+    ] = None
+    stop_token_ids: Annotated[
+        list[int] | None, Option(metavar="ID", help="A token that ends it. Repeatable.")
+    ] = None
     ignore_eos: Annotated[bool | None, Option(help="Go on past the model's stop tokens.")] = None
     presence_penalty: Annotated[float | None, Option(help="Taken off each generated token's logit.")] = None
     frequency_penalty: Annotated[float | None, Option(help="The same, once for each use.")] = None

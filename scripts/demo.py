@@ -9,12 +9,12 @@ import shlex
 import subprocess
 import sys
 
-from environments import ROOT, Environment
+from environments import ROOT, VARIABLES, Environment
 
 ARGUMENTS = [
     *("generate", "HuggingFaceTB/SmolVLM-256M-Instruct"),
     *("--image", "scripts/demo_files/cat.jpg"),
-    *("--prompt", "What is in this picture?"),
+    *("--prompt", "Describe the image."),
     *("--adapter", "json=scripts/demo_files/json"),
     *("--adapter", "shout=scripts/demo_files/shout"),
     # The adapters were trained on one crop a picture, which also spares a CPU most of the tower's work.
@@ -29,8 +29,7 @@ def announce(command: list[str]) -> None:
 
 def set_up(command: list[str]) -> None:
     announce(command)
-    if subprocess.run(command, cwd=ROOT, stdout=sys.stderr).returncode:
-        sys.exit("Set-up failed, for the reason above. The next run starts it afresh.")
+    subprocess.run(command, cwd=ROOT, env=VARIABLES, stdout=sys.stderr, check=True)
 
 
 def main() -> int:
@@ -38,11 +37,13 @@ def main() -> int:
     environment.prepare(set_up)
     arguments = [*ARGUMENTS, *sys.argv[1:]]
     announce(["jaxmm", *arguments])
-    return subprocess.run([environment.python, "-m", "jaxmm", *arguments], cwd=ROOT).returncode
+    return subprocess.run([environment.python, "-m", "jaxmm", *arguments], cwd=ROOT, env=VARIABLES).returncode
 
 
 if __name__ == "__main__":
     try:
         sys.exit(main())
+    except subprocess.CalledProcessError:
+        sys.exit("Set-up failed, for the reason above. The next run starts it afresh.")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -5,6 +5,7 @@ import sys
 if sys.version_info < (3, 11):  # noqa: UP036 (the user's `python3` may be any version)
     sys.exit(f"jaxmm needs Python 3.11 or newer, and {sys.executable} is {sys.version.split()[0]}.")
 
+import contextlib
 import json
 import os
 import shutil
@@ -15,6 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+Run = Callable[[list[str]], object]  # runs a command in ROOT, and raises CalledProcessError if it fails
+# Packages are installed without bytecode, so each process that may not save it would compile them all again.
+VARIABLES = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
 
 @dataclass(frozen=True)
@@ -22,14 +26,16 @@ class Environment:
     """A folder in the checkout that holds jaxmm, installed editable, and `requirements`.
 
     Attributes:
-        upgrade: Requirements that follow their newest release, even when the environment is reused.
+        from_pip: Requirements that pip must fetch, since it also looks in folders of wheels that uv ignores.
+        upgrade: Follow the newest releases, even when the environment is reused.
     """
 
     name: str
     base_python: str = sys.executable
     extras: str = ""
     requirements: Sequence[str] = ()
-    upgrade: Sequence[str] = ()
+    from_pip: Sequence[str] = ()
+    upgrade: bool = False
 
     @property
     def folder(self) -> Path:
@@ -39,22 +45,28 @@ class Environment:
     def python(self) -> str:
         return str(self.folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
 
-    def prepare(self, run: Callable[[list[str]], object]) -> None:
-        """Make the environment unless it is whole and current. `run` must raise if its command fails."""
+    def prepare(self, run: Run) -> None:
+        """Make the environment unless it is whole and current."""
         stamp, recipe = self.folder / "recipe.json", self._recipe()
-        # Compiling every module of torch and transformers would take longer than installing them.
-        install = [self.python, "-m", "pip", "install", "--no-compile", "--disable-pip-version-check"]
         is_current = os.path.exists(self.python) and stamp.exists() and stamp.read_text() == recipe
         if is_current and not self.upgrade:
             return
         stamp.unlink(missing_ok=True)  # written last, so that an interrupted installation is redone
-        if is_current:
-            run([*install, "--upgrade", *self.upgrade])
-        else:
+        if not is_current:
             run([self.base_python, "-m", "venv", "--clear", str(self.folder)])
-            project = f".[{self.extras}]" if self.extras else "."
-            run([*install, "--editable", project, *self.requirements, *self.upgrade])
+            run([self.python, "-m", "pip", "install", "--no-compile", "--no-deps", "uv", *self.from_pip])
+        project = f".[{self.extras}]" if self.extras else "."
+        upgrade = ["--upgrade"] if self.upgrade else []
+        self._install(run, [*upgrade, "--editable", project, *self.requirements, *self.from_pip])
         stamp.write_text(recipe)
+
+    def _install(self, run: Run, arguments: list[str]) -> None:
+        """Install with uv, which saves minutes, unless the index or the network is set up for pip alone."""
+        if ".index-url=" not in _output([self.python, "-m", "pip", "config", "list"]):
+            with contextlib.suppress(subprocess.CalledProcessError):
+                run([self.python, "-m", "uv", "pip", "install", "--python", self.python, *arguments])
+                return
+        run([self.python, "-m", "pip", "install", "--no-compile", *arguments])
 
     def _recipe(self) -> str:
         """All that decides what the environment holds."""
@@ -64,7 +76,7 @@ class Environment:
                 "root": str(ROOT),
                 "python": os.path.realpath(self.base_python),
                 "project": [project[key] for key in ("dependencies", "optional-dependencies", "scripts")],
-                "requirements": [self.extras, *self.requirements, *self.upgrade],
+                "requirements": [self.extras, *self.requirements, *self.from_pip],
             }
         )
 

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from environments import ROOT, Environment, find_python
+from environments import ROOT, VARIABLES, Environment, find_python
 
 TORCH = "torch==2.13.0"
 OLDEST_KERNEL_JAX = "0.11.2"
@@ -26,7 +26,7 @@ SUITE_NAMES = ["reference", "jax-oldest", "jax-newest"]
 LINTERS = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]
 PYTEST_FOUND_NO_TESTS = 5
 # OpenMP's threads would otherwise spin on the cores that the other suites need.
-VARIABLES = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "JAX_PLATFORMS": "cpu"}
+TEST_VARIABLES = {"OMP_WAIT_POLICY": "PASSIVE", **VARIABLES, "JAX_PLATFORMS": "cpu"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Suite:
 
 
 def reference_suite() -> Suite:
-    return Suite(Environment("reference", extras="dev", requirements=[TORCH]), "not kernels", lint=True)
+    return Suite(Environment("reference", extras="dev", from_pip=[TORCH]), "not kernels", lint=True)
 
 
 def kernel_suites(python: str) -> list[Suite]:
@@ -48,7 +48,7 @@ def kernel_suites(python: str) -> list[Suite]:
     oldest = [f"{package}=={OLDEST_KERNEL_JAX}" for package in jax]
     environments = [
         Environment("jax-oldest", python, requirements=[*tools, *oldest]),
-        Environment("jax-newest", python, requirements=tools, upgrade=jax),
+        Environment("jax-newest", python, requirements=[*tools, *jax], upgrade=True),
     ]
     return [Suite(environment, "not reference and not real_weights") for environment in environments]
 
@@ -68,7 +68,7 @@ class Runner:
         environment, is_ready = suite.environment, False
         with self._stage(f"{environment.name}: set-up") as output:
             environment.prepare(lambda command: self._run(command, output))
-            output.clear()  # pip's account matters only when it fails
+            output.clear()  # the installer's account matters only when it fails
             versions = "import jax, sys; print('Python', sys.version.split()[0], 'with JAX', jax.__version__)"
             self._run([environment.python, "-c", versions], output)
             is_ready = True
@@ -106,7 +106,7 @@ class Runner:
         if self.interrupted:
             raise KeyboardInterrupt
         process = subprocess.run(
-            command, cwd=ROOT, env=VARIABLES, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            command, cwd=ROOT, env=TEST_VARIABLES, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
         output.append(process.stdout.decode(errors="replace"))
         process.check_returncode()

@@ -1,0 +1,196 @@
+"""`jaxmm generate` on tiny models. What the engine answers is tested elsewhere; here it is the reference."""
+
+import dataclasses
+import inspect
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from PIL import Image
+from random_models import write_adapter, write_llama
+from safetensors.numpy import load_file, save_file
+
+from jaxmm import Engine, Request, Result, SamplingParams, cli
+from jaxmm.flags import EngineFlags, SamplingFlags
+
+ROOT = Path(__file__).parent.parent
+PROMPT = "What is in the picture?"
+POOL_BYTES = 2**22
+PARAMS = SamplingParams(max_tokens=6, ignore_eos=True)
+FLAGS = ["--prompt", PROMPT, "--max-tokens", 6, "--ignore-eos", "--kv-cache-memory-bytes", POOL_BYTES]
+
+
+class Outcome(NamedTuple):
+    status: int
+    stdout: str
+    stderr: str
+
+
+@pytest.fixture
+def generate(monkeypatch, capsys):
+    """Runs the command in this process. An exception that would be a traceback fails the test."""
+
+    def generate(model, *flags):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["jaxmm", "generate", *map(str, [model, *FLAGS, *flags])])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return Outcome(stop.value.code, *capsys.readouterr())
+
+    return generate
+
+
+@pytest.fixture(scope="module")
+def adapters(tiny_vlm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    return {
+        "one": write_adapter(folder / "lr=1e-4", tiny_vlm, targets="text_model", seed=1),
+        "two": write_adapter(folder / "two", tiny_vlm, targets="text_model", seed=2),
+    }
+
+
+@pytest.fixture(scope="module")
+def pictures(tmp_path_factory):
+    paths = [tmp_path_factory.mktemp("pictures") / "picture.png" for _ in range(2)]
+    for seed, path in enumerate(paths):
+        Image.fromarray(np.random.default_rng(seed).integers(0, 256, (40, 50, 3), np.uint8)).save(path)
+    return paths
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_vlm, adapters):
+    options = {"kv_cache_memory_bytes": POOL_BYTES, "mm_processor_kwargs": {"do_image_splitting": False}}
+    with Engine(tiny_vlm, adapters=adapters, enable_prefix_caching=False, **options) as engine:
+        yield engine
+
+
+def answer(engine, params=PARAMS, **request):
+    return engine.generate([Request(PROMPT, **request)], params)[0]
+
+
+def test_one_answer_is_alone_on_stdout(generate, engine, tiny_vlm, adapters, pictures):
+    images = ["--image", pictures[0], "--image", pictures[1]]
+    one_crop = ["--mm-processor-kwargs", '{"do_image_splitting": false}']
+    outcome = generate(tiny_vlm, "--adapter", adapters["one"], *images, *one_crop)
+    assert outcome[:2] == (0, answer(engine, images=pictures, adapter="one").text + "\n")
+    assert outcome.stderr.count("KV pool") == 1
+
+
+def test_named_adapters_answer_beside_the_base(generate, engine, tiny_vlm, adapters):
+    named = [f"--adapter={name}={source}" for name, source in adapters.items()]
+    texts = {name: answer(engine, adapter=name).text for name in ("base", "one", "two")}
+    assert len(set(texts.values())) == 3
+    labelled = "\n\n".join(f"[{name}]\n{text.strip()}" for name, text in texts.items())
+    assert generate(tiny_vlm, *named)[:2] == (0, labelled + "\n")
+    assert generate(tiny_vlm, *named, "--default-adapter", "two")[:2] == (0, texts["two"] + "\n")
+
+
+def test_sampling_flags_and_json(generate, engine, tiny_vlm, adapters):
+    flags = ["--raw", "--temperature", 1.5, "--seed", 3, "-n", 2, "--logprobs", 0]
+    outcome = generate(tiny_vlm, "--adapter", adapters["two"], *flags)
+    params = dataclasses.replace(PARAMS, temperature=1.5, seed=3, n=2, logprobs=0)
+    samples = answer(engine, params, adapter="two", raw=True).samples
+    rows = [json.loads(line) for line in outcome.stdout.splitlines()]
+    assert [(row["adapter"], row["token_ids"]) for row in rows] == [("default", s.token_ids) for s in samples]
+    assert rows[1]["logprobs"] == pytest.approx(samples[1].logprobs, abs=2e-3)
+
+
+def test_answers_are_not_markup(capsys):
+    text = "[bold]a[/red] :smile: " + "word " * 40 + "end"
+    cli._print_labelled([Result(adapter="[red]", samples=[Result(text=text), Result(text="b")])])
+    assert capsys.readouterr().out == f"[[red] 1]\n{text}\n\n[[red] 2]\nb\n"
+
+
+def test_every_option_has_a_flag():
+    engine_options = set(inspect.signature(Engine).parameters) - {"model", "adapters"} | {"adapter"}
+    assert set(vars(EngineFlags())) == engine_options
+    assert set(vars(SamplingFlags())) == set(vars(SamplingParams()))
+
+
+def assert_one_message(outcome, cause):
+    assert outcome[:2] == (1, "")
+    errors = [line for line in outcome.stderr.splitlines() if line.startswith("Error: ")]
+    assert errors == outcome.stderr.splitlines()[-1:]
+    assert cause in errors[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("config.json", None, "config.json"),
+        ("model.safetensors", None, "safetensors"),
+        ("tokenizer.json", None, "tokenizer"),
+        ("model.safetensors", lambda data: data[:-100], "model.safetensors"),
+        ("config.json", lambda data: data.replace(b"llama", b"yak").replace(b"Llama", b"Yak"), "yak"),
+    ],
+    ids=["no config", "no weights", "no tokenizer", "truncated shard", "unknown architecture"],
+)
+def test_a_broken_model_gives_one_message(generate, tiny_llama, tmp_path, name, damage, cause):
+    file = shutil.copytree(tiny_llama, tmp_path / "model") / name
+    if damage:
+        file.write_bytes(damage(file.read_bytes()))
+    else:
+        file.unlink()
+    assert_one_message(generate(file.parent), cause)
+
+
+def test_a_wrong_adapter_gives_one_message(generate, tiny_llama, tmp_path):
+    assert_one_message(generate(tiny_llama, "--adapter", tmp_path / "absent"), "absent")
+
+    for_another_base = write_adapter(tmp_path / "narrow", write_llama(tmp_path / "other", hidden_size=64))
+    assert_one_message(generate(tiny_llama, "--adapter", for_another_base), "_proj")
+
+    adapter = write_adapter(tmp_path / "adapter", tiny_llama)
+    assert_one_message(generate(tiny_llama, f"--adapter=shop={adapter}", "--default-adapter=shpo"), "'shpo'")
+
+    file = adapter / "adapter_model.safetensors"
+    save_file({key.replace("o_proj", "stray_proj"): value for key, value in load_file(file).items()}, file)
+    assert_one_message(generate(tiny_llama, "--adapter", adapter), "stray_proj")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--image", ROOT / "absent.png"], "absent.png"),
+        (["--image", ROOT / "pyproject.toml"], "pyproject.toml"),
+        (["--prompt", "long " * 100, "--max-model-len", 64], "max_model_len"),
+        (["--temperature", -1], "temperature"),
+        (["--dtype", "float8"], "float8"),
+        (["--mm-processor-kwargs", "{do_image_splitting: no}"], "not JSON"),
+        (["--mm-processor-kwargs", "[]"], "JSON object"),
+        (["--adapter", "one", "--adapter", "two"], "NAME=SOURCE"),
+        (["--adapter", "one="], "NAME=SOURCE"),
+    ],
+)
+def test_a_wrong_input_gives_one_message(generate, tiny_vlm, flags, cause):
+    assert_one_message(generate(tiny_vlm, *flags), cause)
+
+
+def test_ctrl_c_ends_a_streaming_answer_with_one_line(tmp_path):
+    model = write_llama(tmp_path, max_position_embeddings=2**15)
+    # A test run that was started in the background inherits an ignored SIGINT.
+    program = (
+        "import signal, jaxmm.cli; signal.signal(signal.SIGINT, signal.default_int_handler); jaxmm.cli.main()"
+    )
+    command = [sys.executable, "-c", program, "generate", model, "--prompt", PROMPT, "--ignore-eos"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        stderr = process.communicate()[1].decode()
+    assert process.returncode == 130
+    assert stderr.endswith("\nInterrupted.\n")
+    assert "Traceback" not in stderr
+
+
+def test_help_does_not_import_the_heavy_libraries():
+    command = [sys.executable, "-X", "importtime", "-m", "jaxmm", "generate", "--help"]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
+    assert imported & {"typer", "jax", "transformers", "huggingface_hub"} == {"typer"}
+    assert "--max-num-batched-tokens" in process.stdout
