@@ -18,13 +18,13 @@ SMALL = {
     "dtype": "float32",
     "max_model_len": 256,
     "max_num_seqs": 8,
-    "max_num_batched_tokens": 32,
+    "max_num_batched_tokens": 16,
     "max_loras": 2,
     "max_lora_rank": 16,
-    "kv_cache_memory_bytes": 128 * PAGE_BYTES,
+    "kv_cache_memory_bytes": 32 * PAGE_BYTES,  # small enough that eight long requests are pre-empted
 }
-# Room for one sequence of max_model_len and little more.
-TIGHT = {"kv_cache_memory_bytes": 18 * PAGE_BYTES}
+# For an engine whose shapes no other has: it compiles a single step.
+ONE_BUCKET = {"max_num_batched_tokens": 2}
 
 
 def small_engine(model, **options):

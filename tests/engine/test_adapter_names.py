@@ -39,7 +39,7 @@ def test_an_adapter_as_the_model_finds_its_base_and_is_the_default(llama, llama_
 
 
 def test_the_name_base_is_reserved(llama, llama_adapters):
-    with pytest.raises(JaxmmError, match="reserved"):
+    with pytest.raises(JaxmmError, match="'base' cannot name"):
         llama.add_adapter("base", llama_adapters["all"])
 
 

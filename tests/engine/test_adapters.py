@@ -7,7 +7,7 @@ pytest.importorskip("torch")
 import re
 
 import torch
-from engine.support import GREEDY, picture, small_engine, tokens
+from engine.support import GREEDY, ONE_BUCKET, picture, small_engine, tokens
 from peft import LoraConfig, get_peft_model
 from random_models import linear_shapes, write_adapter
 from reference import Reference
@@ -79,9 +79,10 @@ def test_adapters_saved_by_peft(vlm, tiny_vlm, tmp_path):
 
 
 def test_a_slot_keeps_nothing_of_its_last_adapter(tiny_vlm, vlm_adapters, vlm_reference):
-    order = ["all", "head", "tower", "language", "connector", "all", None]
+    # Of the two slots, one goes from "all" to "head" and the other from "tower" to "language".
+    order = ["all", "tower", "head", "language", "connector", "all", None]
     requests = [Request("Describe", images=[picture(seed)], adapter=name) for seed, name in enumerate(order)]
-    with small_engine(tiny_vlm, adapters=vlm_adapters, max_loras=1) as engine:
+    with small_engine(tiny_vlm, adapters=vlm_adapters) as engine:
         results = [engine.generate([request], GREEDY)[0] for request in requests]
         assert engine.stats()["adapter_loads"] == 6
     vlm_reference.check(requests, results)
@@ -99,7 +100,7 @@ def test_an_adapter_replaced_under_its_name_and_path(vlm, tiny_vlm, tmp_path):
 
 
 def test_adapters_added_later_may_be_larger_than_the_first(tiny_llama, llama_adapters, llama_reference):
-    with small_engine(tiny_llama, max_lora_rank=None) as engine:
+    with small_engine(tiny_llama, max_lora_rank=None, **ONE_BUCKET) as engine:
         names = [None]
         for name in ["attention", "all"]:
             engine.add_adapter(name, llama_adapters[name])

@@ -5,7 +5,6 @@ import pytest
 from engine.support import (
     GREEDY,
     PAGE_BYTES,
-    TIGHT,
     assert_idle,
     assert_same,
     copy_folder,
@@ -18,7 +17,7 @@ from engine.support import (
 )
 from random_models import write_adapter, write_llama
 
-from jaxmm import AdapterError, CheckpointError, InputError, JaxmmError, Request, SamplingParams
+from jaxmm import AdapterError, CheckpointError, InputError, JaxmmError, Request
 
 GOOD = [Request("Hello", adapter="all"), Request("Describe", images=[picture(0, 64, 20)])]
 Q_PROJ = "base_model.model.model.text_model.layers.0.self_attn.q_proj"
@@ -205,7 +204,6 @@ BAD_REQUESTS = {
     "max_model_len": Request("Describe", images=[picture(0)] * 3),
     "384": Request([60, 384]),
     "(?i)empty|no tokens": Request([]),
-    "stop_token_ids": Request("Hello", params=SamplingParams(stop_token_ids=[384], min_tokens=1)),
 }
 
 
@@ -239,10 +237,11 @@ def test_an_adapter_that_overflows_harms_no_other_request(llama, tiny_llama, lla
     bad = Request(tokens(1, 250), adapter="broken")
     good = [Request(tokens(2, 3)), Request(tokens(3, 2), adapter="mlp")]
     expected = llama.generate(good, GREEDY)
-    with small_engine(tiny_llama, adapters={**llama_adapters, "broken": broken}, **TIGHT) as engine:
+    with small_engine(tiny_llama, adapters={**llama_adapters, "broken": broken}) as engine:
         *beside, failed = engine.generate([*good, bad], GREEDY, return_errors=True)
         assert "not finite" in str(failed.error)
         assert_same(beside, expected)
+        engine.generate([Request(tokens(4, 250), adapter="broken")], GREEDY, return_errors=True)
         # These take over pages that are full of NaN.
         assert_same(engine.generate(good * 8, GREEDY), expected * 8)
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 from engine.support import (
     GREEDY,
-    TIGHT,
     assert_idle,
     assert_same,
     copy_folder,
@@ -79,7 +78,7 @@ def test_different_seeds_and_no_seed_give_different_draws(llama):
     assert len({tuple(result.token_ids) for result in results}) == len(results)
 
 
-def test_seeded_draws_depend_on_neither_batch_nor_preemption(llama, tiny_llama, llama_adapters):
+def test_seeded_draws_depend_on_neither_batch_nor_preemption(llama):
     settings = [
         {},
         {"top_k": 20},
@@ -89,14 +88,14 @@ def test_seeded_draws_depend_on_neither_batch_nor_preemption(llama, tiny_llama, 
         {"presence_penalty": 1},
     ]
     requests = [
-        Request(tokens(seed, 30), params=replace(RANDOM, max_tokens=60, seed=seed, **each))
+        Request(tokens(seed, 30), params=replace(RANDOM, max_tokens=90, seed=seed, **each))
         for seed, each in enumerate(settings)
     ]
     alone = [llama.generate([request])[0] for request in requests]
+    before = llama.stats()["preemptions"]
+    assert_same(llama.generate(requests), alone)
     assert_same(llama.generate(requests[::-1])[::-1], alone)
-    with small_engine(tiny_llama, adapters=llama_adapters, **TIGHT) as engine:
-        assert_same(engine.generate(requests), alone)
-        assert engine.stats()["preemptions"] > 0
+    assert llama.stats()["preemptions"] > before
 
 
 def test_samples_differ_and_do_not_depend_on_how_many_there_are(vlm):
@@ -139,6 +138,10 @@ def test_min_tokens_forbids_any_number_of_stop_tokens(llama):
     params = replace(LONG, stop_token_ids=range(380), min_tokens=5)
     [result] = llama.generate([PROMPT], params)
     assert min(result.token_ids[:5]) >= 380
+
+
+def test_a_stop_token_outside_the_vocabulary_changes_nothing(llama, unstopped):
+    assert_same(llama.generate([PROMPT], replace(LONG, stop_token_ids=[384], min_tokens=5)), [unstopped])
 
 
 def test_generation_config_gives_the_stop_tokens_and_nothing_else(

@@ -8,12 +8,22 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from engine.support import GREEDY, assert_same, copy_folder, edit_json, picture, shard, small_engine, tokens
+from engine.support import (
+    GREEDY,
+    ONE_BUCKET,
+    assert_same,
+    copy_folder,
+    edit_json,
+    picture,
+    shard,
+    small_engine,
+    tokens,
+)
 from random_models import write_adapter, write_idefics3, write_llama
 from reference import Reference
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from jaxmm import Request, SamplingParams
+from jaxmm import Engine, Request, SamplingParams
 
 pytestmark = pytest.mark.reference
 
@@ -58,6 +68,20 @@ def test_mixed_images_and_adapters_match(vlm, vlm_reference, vlm_adapters):
     vlm_reference.check(requests, vlm.generate(requests, GREEDY))
 
 
+def test_whole_prompts_in_one_step_with_default_options_match(tiny_vlm, vlm_adapters, vlm_reference):
+    requests = [
+        Request(tokens(0, 290), adapter="language"),
+        Request("Describe", images=[picture(0)], adapter="all"),
+        Request(tokens(1, 1), adapter="head"),
+        Request(tokens(0, 290)[:50], adapter="language"),
+        Request(tokens(2, 37)),
+    ]
+    with Engine(tiny_vlm, adapters=vlm_adapters, dtype="float32") as engine:
+        results = engine.generate(requests, replace(GREEDY, max_tokens=1))
+        assert engine.stats()["steps"] == 1
+    vlm_reference.check(requests, results)
+
+
 def test_images_anywhere_in_a_prompt_match(vlm, vlm_reference):
     first, second = picture(4, 64, 20), picture(5, 20, 64)
     text, image = {"type": "text", "text": "and this"}, {"type": "image"}
@@ -84,7 +108,7 @@ def test_image_settings_match(tiny_vlm, vlm_adapters, vlm_reference, settings):
 def check_llama(folder, adapter_folder):
     adapters = {"all": write_adapter(adapter_folder, folder, targets="")}
     requests = [Request(tokens(1, 120)), Request(tokens(2, 40), adapter="all")]
-    with small_engine(folder, adapters=adapters) as engine:
+    with small_engine(folder, adapters=adapters, **ONE_BUCKET) as engine:
         Reference(folder, adapters).check(requests, engine.generate(requests, GREEDY))
 
 
@@ -167,7 +191,7 @@ def test_bfloat16_error_is_at_most_twice_that_of_transformers(tmp_path):
         for name in (None, "all")
         for prompt, images in [(tokens(11, 150), None), ("Describe", [picture(11)])]
     ]
-    with small_engine(folder, adapters={"all": adapter}, dtype="bfloat16") as engine:
+    with small_engine(folder, adapters={"all": adapter}, dtype="bfloat16", **ONE_BUCKET) as engine:
         assert engine.stats()["dtype"] == "bfloat16"
         results = engine.generate(requests, params)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 import transformers
-from engine.support import GREEDY, TIGHT, small_engine, tokens
+from engine.support import GREEDY, tokens
 from reference import TOLERANCE, largest_error
 from scipy import stats
 
@@ -87,16 +87,18 @@ PENALTIES = [
 ]
 
 
-def check_penalties(engine, reference):
+def test_penalties_in_one_batch_and_across_preemption(llama, llama_reference):
     params = replace(GREEDY, max_tokens=80)
     # More requests than rows, so that a row with penalties is later taken by another request.
     requests = [Request(tokens(3, 40), params=replace(params, **each)) for each in [*PENALTIES, {}] * 2]
-    results = engine.generate(requests)
+    before = llama.stats()["preemptions"]
+    results = llama.generate(requests)
+    assert llama.stats()["preemptions"] > before
     assert len({tuple(result.token_ids) for result in results}) == len(PENALTIES) + 1
 
     for request, result in zip(requests, results, strict=True):
         repetition = transformers.RepetitionPenaltyLogitsProcessor(request.params.repetition_penalty)
-        rows = reference.logits(reference.inputs(request), result.token_ids)[-params.max_tokens :]
+        rows = llama_reference.logits(llama_reference.inputs(request), result.token_ids)[-params.max_tokens :]
         for position, (row, token) in enumerate(zip(rows, result.token_ids, strict=True)):
             generated = result.token_ids[:position]
             scores = repetition(torch.tensor([request.prompt + generated]), row[None])[0].numpy()
@@ -105,13 +107,3 @@ def check_penalties(engine, reference):
                 request.params.presence_penalty * (counts > 0) + request.params.frequency_penalty * counts
             )
             assert scores.max() - scores[token] < TOLERANCE, (request.params, position)
-
-
-def test_penalties(llama, llama_reference):
-    check_penalties(llama, llama_reference)
-
-
-def test_penalties_survive_preemption(tiny_llama, llama_adapters, llama_reference):
-    with small_engine(tiny_llama, adapters=llama_adapters, **TIGHT) as engine:
-        check_penalties(engine, llama_reference)
-        assert engine.stats()["preemptions"] > 0

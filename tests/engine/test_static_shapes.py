@@ -79,7 +79,7 @@ def test_temporary_memory_follows_the_work_and_not_the_limits(vlm_adapters, tmp_
             programs = engine._core.runner.programs.compiled
             return {key: program.memory_analysis().temp_size_in_bytes for key, program in programs.items()}
 
-    small = temporary_bytes(pages=128, max_model_len=1024, max_loras=2)
+    small = temporary_bytes(pages=32, max_model_len=256, max_loras=2)
     large = temporary_bytes(pages=4096, max_model_len=16384, max_loras=128)
     assert {name for name, _ in small} >= {"step", "tower"}
     assert {key: (size, large[key]) for key, size in small.items() if large[key] > 1.1 * size} == {}
