@@ -50,6 +50,17 @@ class UniformRouting:
 
 Routing = MixedRouting | UniformRouting
 
+FEW_ROWS = 128
+
+
+def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return jnp.einsum("ti,oi->to", x, weight, precision="highest")
+
+
+def _product_weight_first(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """XLA:CPU repacks the right operand in every call, so with few rows that should not be the weight."""
+    return jax.lax.optimization_barrier(_product(weight, x)).T  # The barrier keeps XLA from swapping back.
+
 
 class Linear(nnx.Module):
     """One or more of a checkpoint's projections of the same input, fused along the output axis.
@@ -70,7 +81,8 @@ class Linear(nnx.Module):
     def __call__(self, x: jax.Array, routing: Routing) -> jax.Array:
         """x [rows, in] -> [rows, out]."""
         weight = self.weight[...].reshape(-1, self.in_features)
-        y = jnp.einsum("ti,oi->to", x, weight, precision="highest")
+        cpu_product = _product_weight_first if len(x) <= FEW_ROWS else _product
+        y = jax.lax.platform_dependent(x, weight, cpu=cpu_product, default=_product)
         if self.bias is not None:
             y += self.bias[...]
         return y if self.bank is None else routing.add_updates(y, x, self.bank, self.parts)
