@@ -93,9 +93,12 @@ class AttentionCase:
             rows = slice(*batch.query_starts[sequence : sequence + 2])
             positions = np.arange(length)
             cached = pool[batch.page_table[sequence, positions // PAGE_SIZE], :, :, positions % PAGE_SIZE]
+            cached = cached.transpose(2, 1, 0, 3).astype(
+                np.float64, order="C"
+            )  # [kv_heads, 2, keys, head_dim]
             visible = positions <= positions[length - count :, None]
             for head in range(queries.shape[1]):
-                keys, values = cached[:, :, head // self.group_size].astype(np.float64).swapaxes(0, 1)
+                keys, values = cached[head // self.group_size]
                 scores = queries[rows, head].astype(np.float64) @ keys.T / np.sqrt(self.head_dim)
                 scores = np.where(visible, scores, -np.inf)
                 weights = np.exp(scores - scores.max(axis=1, keepdims=True))

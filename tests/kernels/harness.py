@@ -10,6 +10,7 @@ from unittest import mock
 
 import jax
 import pytest
+from jax.experimental import io_callback
 
 HAS_KERNELS = jax.__version_info__ >= (0, 11, 2)
 
@@ -63,7 +64,7 @@ def recorded_kernels():
 
     def record(*args, mesh, **kwargs):
         outputs = interpret(*args, mesh=mesh, **kwargs)
-        jax.debug.callback(lambda: names.append(mesh.kernel_name), ordered=True)
+        io_callback(lambda: names.append(mesh.kernel_name), None, ordered=True)
         return outputs
 
     jax.clear_caches()
@@ -90,20 +91,31 @@ def _redirect_native_output(file):
             os.close(original)
 
 
-def compile_for_sm90(function, *args, **jit_options):
+@contextlib.contextmanager
+def _without_compilation_cache():
+    from jax._src import compilation_cache, config
+
+    with config.enable_compilation_cache(False):
+        compilation_cache.reset_cache()  # JAX remembers whether it uses the cache
+        try:
+            yield
+        finally:
+            compilation_cache.reset_cache()
+
+
+def compile_for_sm90(function, *args, **static):
     """Compile for an H100 from the arguments' shapes. Returns the executable and ptxas' reports."""
-    from jax._src import config
     from jax.experimental import topologies
 
     topology = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
-    sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    sharding = jax.sharding.make_single_device_sharding(topology.devices[0])
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
     with (
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"),
-        config.enable_compilation_cache(False),  # a cached program would have no report
+        _without_compilation_cache(),  # a cached program would have no report
         tempfile.TemporaryFile("w+") as log,
     ):
-        lowered = jax.jit(function, **jit_options).lower(*shapes)
+        lowered = (function if hasattr(function, "lower") else jax.jit(function)).lower(*shapes, **static)
         with _redirect_native_output(log):
             compiled = lowered.compile()
         log.seek(0)
