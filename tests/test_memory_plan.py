@@ -1,0 +1,83 @@
+"""Sizing the KV pool, for a GPU's free memory as well as this machine's."""
+
+from types import SimpleNamespace
+
+import pytest
+from random_models import write_adapter
+
+from jaxmm import AdapterError, Engine, InputError
+from jaxmm.models import family_of
+from jaxmm.options import Options
+from jaxmm.runtime.memory import free_bytes, plan_memory
+
+GIB = 2**30
+LLAMA_3_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+WEIGHT_BYTES = 2 * 8_030_261_248
+TOKEN_BYTES = 128 * 1024
+
+
+@pytest.fixture(scope="module")
+def plan():
+    model = family_of(LLAMA_3_8B).build(LLAMA_3_8B)
+    defaults = Engine.__init__.__kwdefaults__
+
+    def plan(free, *, on_cpu=False, lora_rank=16, **changes):
+        options = Options(**{name: defaults[name] for name in Options.__dataclass_fields__} | changes)
+        return plan_memory(model, options, free=free, on_cpu=on_cpu, lora_rank=lora_rank)
+
+    return plan
+
+
+def test_a_gpu_gives_the_pool_what_weights_banks_and_workspace_leave(plan):
+    result = plan(72 * GIB)
+    assert (result.dtype.name, result.max_model_len) == ("bfloat16", 131072)
+    assert result.page_bytes == 16 * TOKEN_BYTES
+    workspace = 72 * GIB - WEIGHT_BYTES - result.bank_bytes - result.num_pages * result.page_bytes
+    assert 0.5 * GIB < workspace < 2.5 * GIB
+    assert plan(72 * GIB, lora_rank=128).num_pages < result.num_pages
+
+
+def test_a_default_context_shrinks_to_fit_and_a_chosen_one_is_refused(plan, caplog):
+    result = plan(21 * GIB)
+    assert 8192 < result.max_model_len == 16 * result.num_pages < 131072
+    assert "max_model_len is lowered" in caplog.text
+    with pytest.raises(InputError, match="max_model_len is 100000"):
+        plan(21 * GIB, max_model_len=100_000)
+    with pytest.raises(InputError, match="Weights, adapter banks and workspace take"):
+        plan(12 * GIB)
+
+
+@pytest.mark.parametrize(("free", "dtype"), [(60 * GIB, "float32"), (21 * GIB, "bfloat16")])
+def test_a_cpu_takes_float32_if_it_fits(plan, free, dtype):
+    result = plan(free, on_cpu=True, max_model_len=2048)
+    assert (result.dtype.name, result.num_pages * result.page_bytes) == (dtype, GIB)
+
+
+def test_utilization_is_a_share_of_the_whole_card(monkeypatch):
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.75")
+    card = SimpleNamespace(
+        platform="gpu", memory_stats=lambda: {"bytes_limit": 60 * GIB, "bytes_in_use": GIB}
+    )
+    assert free_bytes(card, 0.5) == pytest.approx(39 * GIB)
+    assert free_bytes(card, 0.9) == 59 * GIB
+
+
+def test_an_adapter_that_outgrows_the_memory_for_banks_is_refused(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxmm.engine.free_bytes", lambda *_: 32 * 2**20)
+    large = write_adapter(tmp_path / "large", tiny_llama, rank=64)
+    with Engine(tiny_llama) as engine:
+        with pytest.raises(AdapterError, match="max_lora_rank=64"):
+            engine.add_adapter("large", large)
+        assert engine.stats()["adapters"] == []
+    with Engine(tiny_llama, max_lora_rank=64) as engine:
+        engine.add_adapter("large", large)
+        assert engine.stats()["adapters"] == ["large"]
