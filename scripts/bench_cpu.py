@@ -23,10 +23,10 @@ import numpy as np
 import peft
 import torch
 import transformers
-from jaxmm.engine import Engine
 from random_models import write_adapter, write_llama
 
 from jaxmm.checkpoints import locate
+from jaxmm.engine import Engine
 from jaxmm.request import Request, SamplingParams
 
 NEAR_TIE = 2e-3  # in log-probability; below this, rounding may choose either token

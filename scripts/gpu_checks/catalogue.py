@@ -57,7 +57,9 @@ def gpu_checks() -> dict[str, Check]:
 def toy_checks() -> dict[str, Check]:
     attention = AttentionCase([(1, 70), (5, 5)], 8, kv_heads=1, max_sequences=2)
     config = {"num_hidden_layers": 1, "num_key_value_heads": 1}
-    workload = Workload(config=config, targets="o_proj", requests=3, prompt_tokens=8, new_tokens=3)
+    workload = Workload(
+        config=config, targets="o_proj", requests=2, prompt_tokens=3, new_tokens=2, step_tokens=2
+    )
     return {
         "attention": partial(check_kernel, attention, interpret=True),
         "LoRA": partial(check_kernel, LoraCase([(1, 2, 3)], 2), interpret=True),

@@ -24,6 +24,7 @@ class Workload:
     requests: int
     prompt_tokens: int
     new_tokens: int
+    step_tokens: int | None = None
     vision: bool = False
     config: dict[str, Any] = dataclasses.field(default_factory=dict)  # the decoder's
     targets: str = ""  # the adapters' layers, as a pattern; by default all
@@ -58,6 +59,7 @@ class Workload:
             dtype=dtype,
             kernels=kernels,
             max_num_seqs=self.requests,
+            max_num_batched_tokens=self.step_tokens,
             max_loras=len(ADAPTER_RANKS),
             kv_cache_memory_bytes=self.requests * 2**21,
             enable_prefix_caching=False,

@@ -4,7 +4,9 @@ import contextlib
 import io
 import os
 import re
+import sys
 import tempfile
+import warnings
 from typing import NamedTuple
 from unittest import mock
 
@@ -39,7 +41,9 @@ def no_races():
     from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 
     try:
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
+        with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings():
+            # Rows of a tile that are never read may multiply NaN.
+            warnings.filterwarnings("ignore", "invalid value encountered in matmul")
             yield
             jax.effects_barrier()
     finally:
@@ -107,6 +111,8 @@ def compile_for_sm90(function, *args, **static):
     """Compile for an H100 from the arguments' shapes. Returns the executable and ptxas' reports."""
     from jax.experimental import topologies
 
+    if sys.platform != "linux":
+        pytest.skip("JAX's CUDA compiler exists only for Linux")
     topology = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
     sharding = jax.sharding.make_single_device_sharding(topology.devices[0])
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)

@@ -24,7 +24,9 @@ pytestmark = NEEDS_KERNELS
 
 
 def test_interpreted_engine_matches_xla(tmp_path):
-    workload = Workload(vision=True, requests=4, prompt_tokens=20, new_tokens=3)
+    workload = Workload(
+        vision=True, config={"num_hidden_layers": 1}, requests=4, prompt_tokens=20, new_tokens=3
+    )
     workload.write(tmp_path)
     requests = workload.make_requests()
     with workload.open_engine(tmp_path, "float32", "xla") as engine:
@@ -47,9 +49,9 @@ def test_interpreted_engine_matches_xla(tmp_path):
     # Leaving the adapters out would show.
     assert teacher_forced_errors(base, exact)["prefill"] > 10 * xla_errors["prefill"]
     assert stats["kernels"] == "interpret" and stats["images_encoded"] == 2
-    assert ran.count("paged_attention") == 2 * stats["steps"]
-    # Four projections in each of two layers, and the head.
-    assert ran.count("lora_shrink") == ran.count("lora_expand") == 9 * stats["steps"]
+    assert ran.count("paged_attention") == stats["steps"]
+    # Four projections in the layer, and the head.
+    assert ran.count("lora_shrink") == ran.count("lora_expand") == 5 * stats["steps"]
 
 
 @functools.cache

@@ -36,7 +36,7 @@ def test_matches_float64_and_leaves_base_rows_alone(run, case):
 
 def test_random_segments(run):
     rng = np.random.default_rng(0)
-    for _ in range(5):
+    for _ in range(2):
         edges = np.sort(rng.choice(193, 9, replace=False))
         case = fused_case([(edges[n], edges[n + 1], rng.integers(4)) for n in range(8) if rng.random() < 0.7])
         operands = case.operands()

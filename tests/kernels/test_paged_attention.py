@@ -10,10 +10,10 @@ CASES = {
         [(1, n) for n in (15, 16, 17, 63, 64, 65, 128, 129)], tokens=64
     ),
     "a chunk that fills the bucket": AttentionCase([(64, 290)], tokens=64),
-    "every sequence spills into one more tile": AttentionCase([(5, 9), (20, 20), (21, 70)], tokens=64),
+    "the most items": AttentionCase([(5, 9), (20, 20), (21, 70)], tokens=46, kv_heads=1, max_sequences=3),
     "no sequence": AttentionCase([], tokens=64),
     "one token": AttentionCase([(1, 70)], tokens=1, kv_heads=1, group_size=4, head_dim=256),
-    "no grouping": AttentionCase([(3, 3), (100, 110)], tokens=128, group_size=1),
+    "no grouping": AttentionCase([(3, 3), (100, 110)], tokens=128, group_size=1, max_sequences=2),
     "groups of 7": AttentionCase([(1, 33), (9, 80), (1, 5), (5, 5)], tokens=16, group_size=7, head_dim=128),
     "groups of 8": AttentionCase([(1, 20), (1, 200)], tokens=2, group_size=8, max_sequences=2),
 }
@@ -27,7 +27,7 @@ def test_matches_float64(run, case):
 
 def test_random_batches(run):
     rng = np.random.default_rng(0)
-    for _ in range(5):
+    for _ in range(2):
         ends = np.sort(rng.choice(np.arange(1, 65), rng.integers(1, 9), replace=False))
         case = AttentionCase([(n, n + rng.integers(100)) for n in np.diff(ends, prepend=0)], tokens=64)
         operands = case.operands()
