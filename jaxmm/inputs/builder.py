@@ -4,6 +4,8 @@ import copy
 import logging
 import os
 import reprlib
+import threading
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from tokenizers import Tokenizer
 
 from jaxmm.errors import AdapterError, CheckpointError, InputError, JaxmmError
 from jaxmm.inputs import files
+from jaxmm.inputs.builtin_templates import template_for_name
 from jaxmm.inputs.encoder import Encoder, Mask
 from jaxmm.inputs.images import load_image
 from jaxmm.inputs.messages import Message, all_text, parse_messages, user_turn
@@ -32,8 +35,9 @@ class PromptBuilder:
         config: The model's config.json.
         vocab_size: How many token ids the model can embed.
         make_image_processor: Takes the config, the files' settings and the overrides. None for a text model.
-        chat_template: Jinja text or a file. It wins over the model's and the adapters' own.
+        chat_template: A built-in's name, Jinja text or a file. It wins over the model's and adapters' own.
         mm_processor_kwargs: Image settings that win over the model's and the adapters' own.
+        source_name: The model's id or path as typed, which may call for a built-in template.
     """
 
     def __init__(
@@ -45,6 +49,7 @@ class PromptBuilder:
         make_image_processor: Callable[[dict, dict, dict], ImageProcessor] | None,
         chat_template: str | os.PathLike | None = None,
         mm_processor_kwargs: dict[str, Any] | None = None,
+        source_name: str = "",
     ) -> None:
         if not isinstance(mm_processor_kwargs, Mapping | None):
             raise InputError(f"mm_processor_kwargs must be a dict, not {mm_processor_kwargs!r}.")
@@ -61,12 +66,15 @@ class PromptBuilder:
         self._image_processor = self._read_image_processor(folder)
         self._placeholder = self._image_processor.placeholder if self._image_processor else ""
         if chat_template is None:
-            source = files.read_template(folder, has_processor=self._image_processor is not None)
+            source = self._read_template(folder, source_name)
         else:
             source = files.read_template_argument(chat_template)
         self._encoder = Encoder(files.load_tokenizer(folder, config.get("model_type", "")), self._placeholder)
         # Trainers save the same tokenizer beside every adapter; one copy serves them all.
         self._encoders = WeakValueDictionary({files.tokenizer_digest(folder): self._encoder})
+        self._variants: WeakValueDictionary[tuple[Any, ...], PromptBuilder] = WeakValueDictionary()
+        self._recent_variants: deque[PromptBuilder] = deque(maxlen=4)  # These outlive their adapters.
+        self._variants_lock = threading.Lock()
         self._set_template(source, check=self._template_is_fixed)
 
     @property
@@ -77,10 +85,15 @@ class PromptBuilder:
     def eos_token_id(self) -> int | None:
         return self._encoder.pretrained.eos_token_id
 
-    def for_adapter(self, folder: Path) -> "PromptBuilder":
-        """The builder for an adapter's requests: this one, unless the adapter has files of its own."""
+    def for_adapter(
+        self, folder: Path, *, vocab_size: int | None = None, source_name: str = ""
+    ) -> "PromptBuilder":
+        """The builder for an adapter's requests, shared by all adapters with the same files. Thread-safe.
+
+        `vocab_size` is the adapter's own number of embedding rows, and `source_name` its id or path as typed.
+        """
         try:
-            return self._with_files_of(folder)
+            return self._with_files_of(folder, vocab_size or self._vocab_size, source_name)
         except (JaxmmError, OSError) as error:
             raise AdapterError(f"The adapter in {folder} cannot be used. {error}") from error
 
@@ -216,38 +229,52 @@ class PromptBuilder:
                 ", ".join(sorted(new)),
             )
 
-    def _with_files_of(self, folder: Path) -> "PromptBuilder":
-        takes_images = self._image_processor is not None
-        source = None if self._template_is_fixed else files.read_template(folder, has_processor=takes_images)
+    def _read_template(self, folder: Path, source_name: str) -> str | None:
+        if source := template_for_name(source_name):
+            logger.info("%s gets the built-in chat template vlm2vec, because of its name.", source_name)
+            return source
+        return files.read_template(folder, has_processor=self._image_processor is not None)
+
+    def _with_files_of(self, folder: Path, vocab_size: int, source_name: str) -> "PromptBuilder":
+        source = None if self._template_is_fixed else self._read_template(folder, source_name)
         digest = files.tokenizer_digest(folder)
-        has_image_settings = takes_images and any(files.read_image_settings(folder))
-        if not (source or digest or has_image_settings):
+        image_settings = files.read_image_settings(folder) if self._image_processor else ()
+        if not (source or digest or any(image_settings)) and vocab_size == self._vocab_size:
             return self
-        builder = copy.copy(self)
-        if has_image_settings:
-            builder._image_processor = self._read_image_processor(folder)
-        if digest:
-            builder._encoder = self._encoders.get(digest) or self._read_adapter_encoder(folder)
-            self._encoders[digest] = builder._encoder
-        builder._set_template(
-            source or (self._template.source if self._template else None), check=bool(source)
-        )
-        return builder
+        key = (source, digest, repr(image_settings), vocab_size)
+        with self._variants_lock:
+            if builder := self._variants.get(key):
+                return builder
+            builder = copy.copy(self)
+            builder._vocab_size = vocab_size
+            if any(image_settings):
+                builder._image_processor = self._read_image_processor(folder)
+            if digest:
+                builder._encoder = self._encoders.get(digest) or self._read_adapter_encoder(folder)
+                self._encoders[digest] = builder._encoder
+                self._check_added_tokens(builder.tokenizer, vocab_size)
+            inherited = self._template.source if self._template else None
+            builder._set_template(source or inherited, check=bool(source))
+            self._variants[key] = builder
+            self._recent_variants.append(builder)
+            return builder
 
     def _read_adapter_encoder(self, folder: Path) -> Encoder:
         pretrained = files.load_adapter_tokenizer(folder, self._folder, self._config.get("model_type", ""))
+        return Encoder(pretrained, self._placeholder)
+
+    def _check_added_tokens(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         beyond = [
             token
-            for token, token_id in pretrained.backend_tokenizer.get_vocab().items()
+            for token, token_id in tokenizer.get_vocab().items()
             # Some base tokenizers have such ids themselves, which is not the adapter's doing.
-            if token_id >= self._vocab_size and self.tokenizer.token_to_id(token) != token_id
+            if token_id >= vocab_size and self.tokenizer.token_to_id(token) != token_id
         ]
         if beyond:
             raise AdapterError(
-                f"Its tokenizer has {len(beyond)} token(s) beyond the model's vocabulary of "
-                f"{self._vocab_size}, such as {min(beyond)!r}. A resized vocabulary is not supported."
+                f"Its tokenizer has {len(beyond)} token(s) beyond the model's vocabulary of {vocab_size}, "
+                f"such as {min(beyond)!r}. Save the resized embeddings with the adapter."
             )
-        return Encoder(pretrained, self._placeholder)
 
     def _read_image_processor(self, folder: Path) -> ImageProcessor | None:
         if self._make_image_processor is None:

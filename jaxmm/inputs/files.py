@@ -12,6 +12,7 @@ from typing import Any
 
 from jaxmm.checkpoints import read_json
 from jaxmm.errors import CheckpointError, InputError
+from jaxmm.inputs.builtin_templates import BY_NAME
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model")
 _TOKEN_LIST_FILES = ("special_tokens_map.json", "added_tokens.json")
@@ -98,11 +99,16 @@ def read_template(folder: Path, *, has_processor: bool) -> str | None:
 
 
 def read_template_argument(argument: str | os.PathLike) -> str:
-    """The `chat_template` option, which is Jinja text or a file. Raises InputError."""
+    """The `chat_template` option, which is a built-in's name, Jinja text or a file. Raises InputError."""
+    if isinstance(argument, str) and argument in BY_NAME:
+        return BY_NAME[argument]
     if isinstance(argument, str) and ("{{" in argument or "{%" in argument):
         return argument
     if not isinstance(argument, str | os.PathLike) or not os.path.isfile(os.path.expanduser(argument)):
-        raise InputError(f"chat_template is neither Jinja text nor a file: {str(argument)!r}.")
+        raise InputError(
+            f"chat_template is neither Jinja text nor a file nor a built-in ({', '.join(BY_NAME)}): "
+            f"{str(argument)!r}."
+        )
     try:
         template = _read_template_file(Path(argument).expanduser())
     except CheckpointError as error:

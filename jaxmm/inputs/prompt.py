@@ -34,8 +34,11 @@ class ImageSpan:
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
+    """`positions` is int32 [3, tokens] for rotation on three axes, or None if tokens just count from 0."""
+
     token_ids: list[int]
     images: list[ImageSpan] = field(default_factory=list)
+    positions: np.ndarray | None = None
 
 
 class ImageProcessor(Protocol):

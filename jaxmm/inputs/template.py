@@ -45,7 +45,11 @@ class ChatTemplate:
 
     def _run(self, messages: list[Message]) -> str:
         return self._pretrained.apply_chat_template(
-            messages, chat_template=self.source, add_generation_prompt=True, tokenize=False
+            messages,
+            chat_template=self.source,
+            add_generation_prompt=True,
+            tokenize=False,
+            image_placeholder=self._placeholder,
         )
 
     def _in_readable_form(self, message: Message) -> Message:
