@@ -10,6 +10,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -34,6 +35,7 @@ class EngineFlags:
     max_num_seqs: Annotated[int | None, Option(help="Most sequences in a step.")] = None
     max_num_batched_tokens: Annotated[int | None, Option(help="Most tokens in a step.")] = None
     max_loras: Annotated[int | None, Option(help="Most adapters on the device at once.")] = None
+    max_cpu_loras: Annotated[int | None, Option(help="Most adapters held in host memory.")] = None
     max_lora_rank: Annotated[int | None, Option(help="Largest adapter rank.")] = None
     gpu_memory_utilization: Annotated[float | None, Option(help="Share of the GPU's memory to use.")] = None
     kv_cache_memory_bytes: Annotated[int | None, Option(help="Size of the KV pool.")] = None
@@ -43,6 +45,9 @@ class EngineFlags:
         str | None, Option(metavar="JSON", help='Image settings, as in {"do_image_splitting": false}.')
     ] = None
     kernels: Annotated[str | None, Option(help="auto, xla, pallas or interpret.")] = None
+    tensor_parallel_size: Annotated[
+        int | None, Option("--tensor-parallel-size", "-tp", help="Split the model over this many devices.")
+    ] = None
 
     def keywords(self) -> dict[str, Any]:
         """The keyword arguments of `Engine`."""
@@ -78,9 +83,29 @@ class SamplingFlags:
     logprobs: Annotated[int | None, Option(help="Give log-probabilities, and this many others.")] = None
     prompt_logprobs: Annotated[int | None, Option(help="The same for the prompt.")] = None
     skip_special_tokens: Annotated[bool | None, Option(help="Leave special tokens out of the text.")] = None
+    json_schema: Annotated[
+        str | None, Option(metavar="JSON|FILE", help="Answer in JSON that fits this schema.")
+    ] = None
 
     def keywords(self) -> dict[str, Any]:
         """The keyword arguments of `SamplingParams`."""
+        keywords = _given(self)
+        if (schema := self.json_schema) is not None:
+            text = schema if schema.lstrip().startswith("{") else Path(schema).expanduser().read_bytes()
+            keywords["json_schema"] = _parse_object("--json-schema", text)
+        return keywords
+
+
+@dataclass
+class ImageFlags:
+    max_image_pixels: Annotated[int | None, Option(help="Most pixels in an image.")] = None
+    max_image_bytes: Annotated[int | None, Option(help="Largest image file or download.")] = None
+    max_images: Annotated[int | None, Option(help="Most images in a request.")] = None
+    download_timeout: Annotated[float | None, Option(help="Seconds for each try at a download.")] = None
+    download_retries: Annotated[int | None, Option(help="Further tries after a passing failure.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """The limits among the keyword arguments of `ImagePolicy`."""
         return _given(self)
 
 
@@ -130,11 +155,11 @@ def _parse_adapters(arguments: list[str]) -> dict[str, str]:
     return adapters
 
 
-def _parse_object(flag: str, text: str) -> dict[str, Any]:
+def _parse_object(flag: str, text: str | bytes) -> dict[str, Any]:
     try:
         value = json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{flag} takes a JSON object, and {text!r} is not JSON: {error}.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{flag} takes a JSON object, and {text[:200]!r} is not JSON: {error}.") from error
     if not isinstance(value, dict):
-        raise InputError(f"{flag} takes a JSON object, not {text!r}.")
+        raise InputError(f"{flag} takes a JSON object, not {text[:200]!r}.")
     return value

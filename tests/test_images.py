@@ -15,9 +15,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from jaxmm import Request
 from jaxmm.errors import CheckpointError, InputError
 from jaxmm.inputs import download
 from jaxmm.inputs.images import load_image
+from jaxmm.inputs.policy import GuardedImage, ImagePolicy, guard
 from jaxmm.models.idefics3.images import Idefics3Images
 
 
@@ -40,6 +42,11 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(302, Location=f"ftp://127.0.0.1:{self.server.server_port}/")
         elif self.path == "/picture%20%C3%A9":
             self.reply(200, self.server.picture)
+        elif self.path == "/to-localhost":
+            self.reply(302, Location=f"http://localhost:{self.server.server_port}/picture%20%C3%A9")
+        elif self.path == "/flaky":
+            status = self.server.statuses.pop(0)
+            self.reply(status, encoded(RGB) if status == 200 else b"")
         elif self.path == "/announced":
             self.reply(200, **{"Content-Length": 10**10})
         elif self.path == "/unannounced":
@@ -70,7 +77,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setenv("no_proxy", "127.0.0.1,localhost")
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.handle_error = lambda *arguments: None  # The client hangs up on purpose.
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -130,7 +137,8 @@ def test_every_route_gives_what_a_viewer_shows(name, tmp_path, server):
     path = tmp_path / "picture"
     path.write_bytes(data)
     server.picture = data
-    routes = [path, str(path), data, bytearray(data), Image.open(io.BytesIO(data)), load_image(data)]
+    routes = [path, str(path), path.as_uri(), GuardedImage(path, ImagePolicy())]
+    routes += [data, bytearray(data), Image.open(io.BytesIO(data)), load_image(data)]
     routes += [f"data:image/png;base64,{base64.encodebytes(data).decode()}"]
     routes += [f"data:;base64,{base64.urlsafe_b64encode(data).decode().rstrip('=')}"]
     routes += [f"{server.url}/picture é", f"{server.url}/moved"]
@@ -202,12 +210,70 @@ def test_an_unreadable_image_gives_one_short_message(name):
         ("/drip", "timed out"),
     ],
 )
-def test_a_download_is_bounded(path, message, server, monkeypatch):
-    monkeypatch.setattr(download, "MAX_DOWNLOAD_BYTES", 1000)
-    if message == "timed out":
-        monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.2)
+def test_a_download_is_bounded(path, message, server):
+    timeout = 0.2 if message == "timed out" else 30
     with pytest.raises(InputError, match=message):
-        load_image(server.url + path)
+        load_under(server.url + path, max_image_bytes=1000, download_timeout=timeout, download_retries=0)
+
+
+def load_under(source, **policy):
+    return load_image(GuardedImage(source, ImagePolicy(**policy)))
+
+
+def test_only_a_passing_failure_is_tried_again(server, monkeypatch):
+    monkeypatch.setattr(download, "FIRST_PAUSE_SECONDS", 0)
+    server.statuses = [503, 429, 200]
+    np.testing.assert_array_equal(load_image(server.url + "/flaky"), RGB)
+    for statuses in ([503, 503, 500, 200], [404, 200]):
+        server.statuses = list(statuses)
+        with pytest.raises(InputError, match=f"HTTP Error {statuses[-2]}"):
+            load_image(server.url + "/flaky")
+        assert server.statuses == [200]
+
+
+def test_allowed_domains_cover_redirects(server):
+    server.picture = encoded(RGB)
+    np.testing.assert_array_equal(load_under(server.url + "/moved", allowed_domains=("127.0.0.1",)), RGB)
+    for path, domains in [("/moved", ()), ("/moved", ("27.0.0.1",)), ("/to-localhost", ("127.0.0.1",))]:
+        with pytest.raises(InputError, match="not among the allowed domains"):
+            load_under(server.url + path, allowed_domains=domains)
+
+
+def test_allowed_folders_cover_links_and_dots(tmp_path):
+    inside, outside = tmp_path / "open" / "é 1.png", tmp_path / "open2" / "a.png"
+    for path in (inside, outside):
+        path.parent.mkdir()
+        path.write_bytes(encoded(RGB))
+    (link := inside.with_name("link.png")).symlink_to(outside)
+    for source in (inside, inside.as_uri()):
+        np.testing.assert_array_equal(load_under(source, allowed_folders=(inside.parent,)), RGB)
+    for source in (outside, outside.as_uri(), link, f"{inside.parent}/../open2/a.png", tmp_path / "absent"):
+        with pytest.raises(InputError, match="not in a folder"):
+            load_under(source, allowed_folders=(inside.parent,))
+    with pytest.raises(InputError, match="not in a folder"):
+        load_under(inside, allowed_folders=())
+
+
+def test_limits_refuse_before_decoding_and_can_be_raised(monkeypatch):
+    cut = encoded(noise(64, 64))[:2000]
+    with pytest.raises(InputError, match=r"more than 4,095 pixels \(max_image_pixels"):
+        load_under(cut, max_image_pixels=4095)
+    with pytest.raises(InputError, match=r"larger than 1,999 bytes \(max_image_bytes"):
+        load_under(cut, max_image_bytes=1999)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 5)
+    np.testing.assert_array_equal(load_under(encoded(RGB), max_image_pixels=24), RGB)
+    with pytest.raises(InputError, match="download_timeout"):
+        ImagePolicy(download_timeout=0)
+
+
+def test_guard_reaches_every_image_of_a_request(tmp_path):
+    parts = [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "image"}]
+    request = Request(messages=[{"role": "user", "content": parts}], images="data:,b")
+    policy = ImagePolicy(max_images=2)
+    sources = guard(request, policy, relative_to=tmp_path).images
+    assert sources == [GuardedImage(str(tmp_path / "a.png"), policy), GuardedImage("data:,b", policy)]
+    with pytest.raises(InputError, match="2 images, and max_images is 1"):
+        guard(request, ImagePolicy(max_images=1))
 
 
 def test_a_password_in_a_url_is_refused_and_not_repeated(server):

@@ -5,6 +5,7 @@ import os
 import re
 import textwrap
 import threading
+import urllib.parse
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,6 +14,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from jaxmm.errors import InputError
 from jaxmm.inputs.download import download, read_data_url
+from jaxmm.inputs.policy import GuardedImage, ImagePolicy, has_scheme
 
 # Resampling needs memory in proportion to a side's length, even if the image is one pixel thin.
 MAX_SIDE = 100_000
@@ -31,38 +33,69 @@ _callers_image_lock = threading.Lock()
 
 
 def load_image(source: Any) -> Image.Image:
-    """Decode a path, bytes, a `data:` or http(s) URL, a PIL image or a uint8 array. Raises InputError."""
+    """Decode a path, bytes, a URL, a PIL image, a uint8 array or a GuardedImage. Raises InputError."""
+    source, policy = (source.source, source.policy) if isinstance(source, GuardedImage) else (source, None)
+    max_pixels = (policy and policy.max_image_pixels) or Image.MAX_IMAGE_PIXELS
+    if max_pixels and Image.MAX_IMAGE_PIXELS and max_pixels > Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = max_pixels  # Pillow has only this one limit, for the whole process
     try:
-        return _to_rgb(_decode(source))
+        return _to_rgb(_decode(source, policy, max_pixels))
     except Exception as error:  # Pillow's decoders raise nearly every type on damaged files.
-        raise InputError(f"Cannot read the image {_describe(source)}: {_reason(error)}.") from error
+        reason = _reason(error)
+        if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
+            option = "max_image_pixels" if policy else "PIL.Image.MAX_IMAGE_PIXELS"
+            reason = f"it has more than {max_pixels:,} pixels ({option})"
+        raise InputError(f"Cannot read the image {_describe(source)}: {reason}.") from error
 
 
-def _decode(source: Any) -> Image.Image:
+def _decode(source: Any, policy: ImagePolicy | None, max_pixels: int | None) -> Image.Image:
     if isinstance(source, Image.Image):
         with _callers_image_lock:
-            return _upright_copy(source)
+            return _upright_copy(source, max_pixels)
     if isinstance(source, np.ndarray):
-        return _upright_copy(_from_array(source))
-    with _open(source) as file:
+        return _upright_copy(_from_array(source), max_pixels)
+    with _open(source, policy or ImagePolicy()) as file:
+        if policy and file.seek(0, os.SEEK_END) > policy.max_image_bytes:
+            raise ValueError(f"it is larger than {policy.max_image_bytes:,} bytes (max_image_bytes)")
+        file.seek(0)
         Image.init()
         # Pillow would hand an EPS file, which is a program, to Ghostscript.
-        return _upright_copy(Image.open(file, formats=[name for name in Image.ID if name != "EPS"]))
+        formats = [name for name in Image.ID if name != "EPS"]
+        return _upright_copy(Image.open(file, formats=formats), max_pixels)
 
 
-def _open(source: Any) -> BinaryIO:
+def _open(source: Any, policy: ImagePolicy) -> BinaryIO:
     if isinstance(source, bytes | bytearray | memoryview):
         return io.BytesIO(source)
-    if _has_scheme(source, "data:"):
+    if has_scheme(source, "data:"):
         return io.BytesIO(read_data_url(source))
-    if _has_scheme(source, "http://", "https://"):
-        return io.BytesIO(download(source))
+    if has_scheme(source, "http://", "https://"):
+        data = download(
+            source,
+            max_bytes=policy.max_image_bytes,
+            timeout=policy.download_timeout,
+            retries=policy.download_retries,
+            domains=policy.allowed_domains,
+        )
+        return io.BytesIO(data)
     if not isinstance(source, str | os.PathLike):
         raise TypeError("give a path, bytes, a data: or http(s) URL, a PIL image or a uint8 array")
-    path = Path(os.path.expanduser(source))
+    path = Path(_path_of_file_url(str(source)) if has_scheme(source, "file:") else os.path.expanduser(source))
+    if policy.allowed_folders is not None:
+        # Links are followed first, and the answer is the same whether or not the file exists.
+        path = Path(os.path.realpath(path))
+        if not any(path.is_relative_to(os.path.realpath(folder)) for folder in policy.allowed_folders):
+            raise ValueError("it is not in a folder from which local files are allowed")
     if path.exists() and not path.is_file():
         raise ValueError("it is not a file")
     return path.open("rb")
+
+
+def _path_of_file_url(url: str) -> str:
+    parts = urllib.parse.urlsplit(url)
+    if parts.netloc not in ("", "localhost"):
+        raise ValueError("a file: URL takes no host, as in file:///pictures/cat.jpg")
+    return urllib.parse.unquote(parts.path)
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -75,11 +108,11 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _upright_copy(image: Image.Image) -> Image.Image:
+def _upright_copy(image: Image.Image, max_pixels: int | None) -> Image.Image:
     width, height = image.size
     if not 0 < min(width, height) <= max(width, height) <= MAX_SIDE:
         raise ValueError(f"it is {width}x{height} pixels, and each side must be from 1 to {MAX_SIDE:,}")
-    if Image.MAX_IMAGE_PIXELS is not None and width * height > Image.MAX_IMAGE_PIXELS:
+    if max_pixels is not None and width * height > max_pixels:
         raise Image.DecompressionBombError
     image.load()
     try:
@@ -114,16 +147,12 @@ def _from_16_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _has_scheme(source: Any, *schemes: str) -> bool:
-    return isinstance(source, str) and source[:8].lower().startswith(schemes)
-
-
 def _describe(source: Any) -> str:
     if isinstance(source, np.ndarray):
         return f"given as a {source.dtype} array of shape {source.shape}"
-    if _has_scheme(source, "data:"):
+    if has_scheme(source, "data:"):
         return "given as a data: URL"
-    if _has_scheme(source, "http://", "https://"):
+    if has_scheme(source, "http://", "https://"):
         # Passwords and signed queries stay out of logs.
         source = re.sub(r"(?<=//)[^/]*@|[?#].*", "", source, flags=re.DOTALL)
     if isinstance(source, str | os.PathLike):
@@ -135,7 +164,5 @@ def _describe(source: Any) -> str:
 def _reason(error: Exception) -> str:
     if isinstance(error, UnidentifiedImageError):
         return "it is not in a known image format"
-    if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
-        return f"it has more than {Image.MAX_IMAGE_PIXELS:,} pixels (PIL.Image.MAX_IMAGE_PIXELS)"
     reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return textwrap.shorten(reason, 200).rstrip(".")
