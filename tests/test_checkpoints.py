@@ -17,7 +17,15 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jaxmm.checkpoints import locate, open_checkpoint, open_safetensors, read_json
+from jaxmm.checkpoints import (
+    adapter_weight_files,
+    locate,
+    open_adapter_tensors,
+    open_checkpoint,
+    open_safetensors,
+    read_adapter_config,
+    read_json,
+)
 from jaxmm.errors import CheckpointError
 
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
@@ -156,8 +164,28 @@ def test_folders_that_hold_something_else_say_what(sharded, tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     assert_refused(open_checkpoint, tmp_path, "is a PEFT adapter")
     shutil.copy(sharded / "config.json", tmp_path)
-    (tmp_path / "pytorch_model.bin").touch()
-    assert_refused(open_checkpoint, tmp_path, "only pytorch_model.bin. Only safetensors")
+    (tmp_path / "model.gguf").touch()
+    assert_refused(open_checkpoint, tmp_path, "only model.gguf, which is not read")
+
+
+def test_a_training_run_names_its_checkpoints(tmp_path):
+    for step in (100, 25):
+        (tmp_path / f"checkpoint-{step}").mkdir()
+        (tmp_path / f"checkpoint-{step}" / "adapter_config.json").write_text("{}")
+    for read in (open_checkpoint, read_adapter_config, open_adapter_tensors):
+        assert_refused(
+            read, tmp_path, "It holds checkpoint-25, checkpoint-100. Did you mean .*/checkpoint-100"
+        )
+
+
+def test_float8_is_read_in_an_adapter_and_refused_in_a_model(sharded):
+    tensors = {"a.weight": np.array([0.5, -3], ml_dtypes.float8_e4m3fn)}
+    for name in ("adapter_model.safetensors", "model.safetensors"):
+        save_file(tensors, sharded / name)
+    (sharded / "adapter_model.bin").touch()
+    assert adapter_weight_files(sharded) == [sharded / "adapter_model.safetensors"]
+    assert_holds(open_adapter_tensors(sharded), tensors)
+    assert_refused(open_checkpoint, sharded, "quantised .a.weight is float8_e4m3fn")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -255,13 +283,54 @@ def test_a_download_takes_only_what_is_needed_and_then_works_offline(hub, sharde
     assert_refused(locate, "owner/other", "no folder owner/other, and it is not fully cached")
 
 
-def test_an_adapter_downloads_without_its_training_checkpoints(hub, tmp_path):
-    needed = {"adapter_config.json", "adapter_model.safetensors", "tokenizer_config.json"}
-    hub["owner/adapter"] = folder = tmp_path / "adapter"
-    (folder / "checkpoint-5").mkdir(parents=True)
-    for name in (*needed, "optimizer.pt", "checkpoint-5/adapter_model.safetensors"):
-        (folder / name).write_text(name)
-    assert file_names(locate("owner/adapter")) == needed
+def write_files(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps({"weight_map": {"a": "part[1].bin"}}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("needed", "others"),
+    [
+        (
+            "adapter_config.json adapter_model.safetensors tokenizer_config.json",
+            "adapter_model.bin optimizer.pt checkpoint-5/adapter_model.safetensors",
+        ),
+        ("adapter_config.json adapter_model.bin config.json", "model.safetensors training_args.bin"),
+        ("config.json pytorch_model.bin", "training_args.bin"),
+        ("config.json pytorch_model.bin.index.json part[1].bin", "part1.bin"),
+    ],
+)
+def test_one_copy_of_the_weights_is_downloaded(hub, tmp_path, monkeypatch, needed, others):
+    hub["owner/name"] = write_files(tmp_path / "remote", f"{needed} {others}".split())
+    folder = locate("owner/name")
+    assert file_names(folder) == set(needed.split())
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert locate("owner/name") == folder
+
+
+def test_a_subfolder_downloads_alone(hub, tmp_path, monkeypatch):
+    needed = {"run [1]/checkpoint-5/adapter_config.json", "run [1]/checkpoint-5/adapter_model.bin"}
+    hub["owner/runs"] = write_files(
+        tmp_path / "remote", [*needed, "run [1]/checkpoint-10/adapter_config.json"]
+    )
+    folder = locate("owner/runs/run [1]/checkpoint-5")
+    assert file_names(folder.parents[1]) == needed and folder.name == "checkpoint-5"
+    hint = r"It holds checkpoint-5, checkpoint-10. Did you mean owner/runs/run \[1\]/checkpoint-10"
+    assert_refused(locate, "owner/runs/run [1]", hint)
+    assert_refused(locate, "owner/runs/absent", "owner/runs/absent has no config.json")
+    assert_refused(locate, "owner/runs/../other", "^There is no folder owner/runs/../other.$")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert locate("owner/runs/run [1]/checkpoint-5/") == folder
+
+
+def test_a_quantised_model_shows_the_call_that_works_before_its_weights_download(hub, sharded):
+    (sharded / "config.json").write_text('{"quantization_config": {"bits": 4}}')
+    hub["owner/model-bnb-4bit"] = sharded
+    folder = locate("owner/model-bnb-4bit")
+    assert file_names(folder) == {"config.json"}
+    assert_refused(open_checkpoint, folder, r"is quantised.* Engine\('owner/model', adapters=")
 
 
 def test_a_converted_folder_downloads_whole(hub):

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxmm.checkpoints import files
-from jaxmm.checkpoints.converted import open_converted
-from jaxmm.checkpoints.safetensors_files import open_safetensors, open_shards
+from jaxmm.checkpoints import files, quantised
+from jaxmm.checkpoints.converted import MODEL_FORMAT, open_converted
+from jaxmm.checkpoints.safetensors_files import open_safetensors_file
+from jaxmm.checkpoints.shards import open_shards
 from jaxmm.checkpoints.tensors import Tensors
+from jaxmm.checkpoints.torch_files import open_torch_file
 from jaxmm.errors import CheckpointError
 
 
@@ -29,12 +31,16 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         or (folder / files.ORBAX_FOLDER / "orbax.checkpoint").exists()
     ):
         # The manifest comes first, since a newer version may keep its config elsewhere.
-        tensors = open_converted(folder)
+        tensors = open_converted(folder, MODEL_FORMAT)
         config = _read_config(folder)
     else:
         config = _read_config(folder)
-        _reject_quantised(folder, config)
+        if key := quantised.quantisation_key(config):
+            raise _quantised(folder, config, f"{files.CONFIG} has {key}")
         tensors = _open_hugging_face_weights(folder)
+        for name, dtype in tensors.dtypes.items():
+            if dtype.name.startswith("float8"):
+                raise _quantised(folder, config, f"{name} is {dtype.name}")
     generation_file = folder / files.GENERATION_CONFIG
     generation_config = files.read_json(generation_file) if os.path.lexists(generation_file) else {}
     return Checkpoint(folder, config, generation_config, tensors)
@@ -47,35 +53,34 @@ def _read_config(folder: Path) -> dict[str, Any]:
         return files.read_json(folder / files.CONFIG)
     if (folder / files.ADAPTER_CONFIG).exists():
         raise CheckpointError(f"{folder} is a PEFT adapter, not a model: it has no {files.CONFIG}.")
-    # A training run's output folder and a Hub cache entry both keep the model further down.
-    nested = sorted([*folder.glob(f"*/{files.CONFIG}"), *folder.glob(f"snapshots/*/{files.CONFIG}")])
-    hint = f" Did you mean {nested[-1].parent}?" if nested else ""
-    raise CheckpointError(f"{folder} is not a model folder: it has no {files.CONFIG}.{hint}")
+    raise CheckpointError(
+        f"{folder} is not a model folder: it has no {files.CONFIG}.{files.nested_hint(folder)}"
+    )
 
 
-def _reject_quantised(folder: Path, config: dict[str, Any]) -> None:
-    for section in (config, config.get("text_config")):
-        for key in ("quantization_config", "quantization"):  # MLX writes the second.
-            if isinstance(section, dict) and section.get(key):
-                raise CheckpointError(
-                    f"{folder} is quantised ({files.CONFIG} has {key}), which is not supported. "
-                    "Use the model's float32, float16 or bfloat16 weights."
-                )
+def _quantised(folder: Path, config: dict[str, Any], sign: str) -> CheckpointError:
+    return CheckpointError(
+        f"{folder} is quantised ({sign}), which is not supported. {quantised.advice(folder, config)}"
+    )
 
 
 def _open_hugging_face_weights(folder: Path) -> Tensors:
-    # As in transformers, a single file wins over an index.
-    if os.path.lexists(folder / files.WEIGHTS):
-        return open_safetensors([folder / files.WEIGHTS])
-    if os.path.lexists(folder / files.WEIGHTS_INDEX):
-        return open_shards(folder / files.WEIGHTS_INDEX)
-    if any(folder.glob("model-*-of-*.safetensors")):
-        raise CheckpointError(f"{folder} has shards, but {files.WEIGHTS_INDEX} is missing.")
-    others = sorted(
-        path.name for glob in ("pytorch_model*.bin", "*.pth", "*.gguf") for path in folder.glob(glob)
-    )
-    found = f", only {others[0]}" if others else ""
+    # As in transformers, safetensors win over .bin files, and a single file over an index.
+    formats = [
+        (files.WEIGHTS, files.WEIGHTS_INDEX, "model-*-of-*.safetensors", open_safetensors_file),
+        (files.TORCH_WEIGHTS, files.TORCH_WEIGHTS_INDEX, "pytorch_model-*-of-*.bin", open_torch_file),
+    ]
+    for single, index, _, open_file in formats:
+        if os.path.lexists(folder / single):
+            return open_file(folder / single)
+        if os.path.lexists(folder / index):
+            return open_shards(folder / index, open_file)
+    for _, index, shards, _ in formats:
+        if any(folder.glob(shards)):
+            raise CheckpointError(f"{folder} has shards, but {index} is missing.")
+    others = sorted(path.name for glob in ("*.pth", "*.gguf") for path in folder.glob(glob))
+    found = f", only {others[0]}, which is not read" if others else ""
     raise CheckpointError(
-        f"{folder} has no {files.WEIGHTS} or {files.WEIGHTS_INDEX}{found}. Only safetensors weights are "
-        "read: transformers' from_pretrained and save_pretrained rewrite .bin weights as safetensors."
+        f"{folder} has no {files.WEIGHTS}, {files.TORCH_WEIGHTS} or index of shards{found}."
+        f"{files.nested_hint(folder)}"
     )

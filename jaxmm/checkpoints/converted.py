@@ -1,4 +1,4 @@
-"""The converted format: a model's settings files, an Orbax checkpoint of its tensors, and a manifest.
+"""The converted format: a model's or an adapter's settings files, its tensors in Orbax, and a manifest.
 
 Every later release must read what this writes. docs/checkpoints.md specifies it, and tests/frozen/ holds
 a sample of each version. A change that older releases would misread needs a new version number.
@@ -19,7 +19,9 @@ from jaxmm.checkpoints.files import MANIFEST, ORBAX_FOLDER, read_json
 from jaxmm.checkpoints.tensors import Tensors
 from jaxmm.errors import CheckpointError
 
-FORMAT = "jaxmm-model"
+MODEL_FORMAT = "jaxmm-model"
+ADAPTER_FORMAT = "jaxmm-adapter"
+_CONTENTS = {MODEL_FORMAT: "a model", ADAPTER_FORMAT: "an adapter"}
 VERSION = 1
 
 TENSOR_NAME = re.compile(r"\w[\w.-]*", re.ASCII)  # Each is also the name of a folder.
@@ -39,10 +41,12 @@ class TensorRecord:
         return cls(array.dtype.name, array.shape, zlib.crc32(array.reshape(-1).view(np.uint8).data))
 
 
-def write_manifest(folder: Path, settings_files: Sequence[str], records: dict[str, TensorRecord]) -> None:
+def write_manifest(
+    folder: Path, settings_files: Sequence[str], records: dict[str, TensorRecord], kind: str = MODEL_FORMAT
+) -> None:
     """Describes a converted folder whose other files are written."""
     manifest = {
-        "format": FORMAT,
+        "format": kind,
         "version": VERSION,
         "files": sorted(settings_files),
         "tensors": {name: asdict(record) for name, record in records.items()},
@@ -53,24 +57,24 @@ def write_manifest(folder: Path, settings_files: Sequence[str], records: dict[st
 def is_converted(folder: Path) -> bool:
     """Whether `folder` has a readable manifest, of any version."""
     try:
-        return read_json(folder / MANIFEST).get("format") == FORMAT
+        return read_json(folder / MANIFEST).get("format") in (MODEL_FORMAT, ADAPTER_FORMAT)
     except CheckpointError:
         return False
 
 
-def open_converted(folder: Path) -> Tensors:
+def open_converted(folder: Path, kind: str) -> Tensors:
     """The tensors of a converted folder. Each is checked against the manifest as it is read."""
     path = folder / MANIFEST
     manifest = read_json(path)
     version = manifest.get("version")
-    if manifest.get("format") != FORMAT or type(version) is not int or version < 1:
+    if manifest.get("format") != kind or type(version) is not int or version < 1:
         raise CheckpointError(
-            f'{path} is not a model\'s manifest: it lacks "format": "{FORMAT}" or a version.'
+            f'{path} is not {_CONTENTS[kind]}\'s manifest: it lacks "format": "{kind}" or a version.'
         )
     if version > VERSION:
         raise CheckpointError(
             f"{folder} is in format version {version}, and this release reads up to version {VERSION}. "
-            "Upgrade jaxmm, or convert the model again."
+            "Upgrade jaxmm, or convert its source again."
         )
     try:
         records = {
@@ -124,4 +128,4 @@ def storage_cause(error: Exception) -> str:
 
 
 def _damaged(folder: Path, cause: str) -> CheckpointError:
-    return CheckpointError(f"{folder} is damaged: {cause}. Copy it again, or convert the model again.")
+    return CheckpointError(f"{folder} is damaged: {cause}. Copy it again, or convert its source again.")

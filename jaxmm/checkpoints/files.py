@@ -1,6 +1,7 @@
 """The names of a model folder's files, and readers for the small ones."""
 
 import json
+import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -10,8 +11,11 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+TORCH_WEIGHTS = "pytorch_model.bin"
+TORCH_WEIGHTS_INDEX = "pytorch_model.bin.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_TORCH_WEIGHTS = "adapter_model.bin"
 MANIFEST = "jaxmm.json"
 ORBAX_FOLDER = "weights"
 
@@ -34,6 +38,26 @@ SETTINGS_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
+_MAX_LISTED_FOLDERS = 10
+
+
+def nested_folders(folder: Path) -> list[Path]:
+    """The models and adapters just below `folder`, with checkpoint-9 before checkpoint-10."""
+    # A training run's output folder and a Hub cache entry both keep them further down.
+    patterns = [f"{depth}/{name}" for depth in ("*", "snapshots/*") for name in (CONFIG, ADAPTER_CONFIG)]
+    found = {path.parent for pattern in patterns for path in folder.glob(pattern)}
+    return sorted(found, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), path.name))
+
+
+def nested_hint(folder: Path, shown_as: str | None = None) -> str:
+    """The end of an error about a folder that is no model or adapter itself: those that it holds."""
+    names = [path.relative_to(folder).as_posix() for path in nested_folders(folder)]
+    if not names:
+        return ""
+    listed = ", ".join(names[-_MAX_LISTED_FOLDERS:])
+    more = f" and {len(names) - _MAX_LISTED_FOLDERS} more" if len(names) > _MAX_LISTED_FOLDERS else ""
+    choice = f" It holds {listed}{more}." if len(names) > 1 else ""
+    return f"{choice} Did you mean {shown_as or folder}/{names[-1]}?"
 
 
 def reject_lfs_pointer(path: Path, first_bytes: bytes) -> None:

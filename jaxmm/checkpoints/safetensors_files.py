@@ -15,7 +15,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxmm.checkpoints.files import read_weight_map, reject_lfs_pointer, unreadable
+from jaxmm.checkpoints.files import reject_lfs_pointer, unreadable
+from jaxmm.checkpoints.shards import Shards
 from jaxmm.checkpoints.tensors import Tensors
 from jaxmm.errors import CheckpointError
 
@@ -24,6 +25,8 @@ _DTYPES: dict[str, Any] = {
     "F32": np.float32,
     "F16": np.float16,
     "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
     # Older checkpoints store buffers such as position ids and masks.
     "I64": np.int64,
     "I32": np.int32,
@@ -62,32 +65,14 @@ class _Safetensors(Tensors):
         return data.view(entry.dtype).reshape(entry.shape)
 
 
+def open_safetensors_file(path: Path) -> Tensors:
+    """The tensors of one file. Checks that it is whole, and reads only its header."""
+    return _Safetensors(_read_header(path))
+
+
 def open_safetensors(files: Sequence[Path]) -> Tensors:
-    """The tensors of all `files` together. Checks that each file is whole, and reads only headers."""
-    return _Safetensors(_read_headers(files))
-
-
-def open_shards(index: Path) -> Tensors:
-    """The tensors of the shards that `index` lists, which must be exactly where it says."""
-    listed = {name: index.parent / shard for name, shard in read_weight_map(index).items()}
-    entries = _read_headers(sorted(set(listed.values())))
-    for name, shard in listed.items():
-        if name not in entries or entries[name].path != shard:
-            raise CheckpointError(f"{index} puts tensor {name} in {shard.name}, which does not hold it.")
-    for name, entry in entries.items():
-        if name not in listed:
-            raise CheckpointError(f"{index} does not list tensor {name}, which {entry.path.name} holds.")
-    return _Safetensors(entries)
-
-
-def _read_headers(files: Sequence[Path]) -> dict[str, _Entry]:
-    entries: dict[str, _Entry] = {}
-    for path in files:
-        for name, entry in _read_header(path).items():
-            if name in entries:
-                raise CheckpointError(f"Tensor {name} is in both {entries[name].path} and {path}.")
-            entries[name] = entry
-    return entries
+    """The tensors of all `files` together."""
+    return Shards({path: open_safetensors_file(path) for path in files})
 
 
 def _read_header(path: Path) -> dict[str, _Entry]:
