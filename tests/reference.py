@@ -19,11 +19,16 @@ class Reference:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         self._processor = None
         model_class = transformers.AutoModelForCausalLM
-        if transformers.AutoConfig.from_pretrained(model).model_type != "llama":
+        model_type = transformers.AutoConfig.from_pretrained(model).model_type
+        if model_type in ("idefics3", "smolvlm"):
             model_class = transformers.AutoModelForImageTextToText
             # SmolVLMProcessor needs torchvision for videos. For images it expands prompts as this one does.
             self._processor = transformers.Idefics3Processor.from_pretrained(model, backend="pil")
-        self._model, report = model_class.from_pretrained(model, dtype=dtype, output_loading_info=True)
+        # Only eager attention applies Gemma 2's soft cap.
+        attention = "eager" if model_type == "gemma2" else None
+        self._model, report = model_class.from_pretrained(
+            model, dtype=dtype, attn_implementation=attention, output_loading_info=True
+        )
         assert not any(report.values()), report
         self._loaded_adapter = None
 

@@ -61,12 +61,15 @@ class PromptBuilder:
         self._make_image_processor = make_image_processor
         self._overrides = dict(mm_processor_kwargs or {})
         self._template_is_fixed = chat_template is not None
+        self._shipped_template: str | None = None
         self._warned_spellings: set[str] = set()
 
         self._image_processor = self._read_image_processor(folder)
         self._placeholder = self._image_processor.placeholder if self._image_processor else ""
+        self._marker = self._placeholder.join(self._image_processor.frame) if self._image_processor else ""
         if chat_template is None:
             source = self._read_template(folder, source_name)
+            self._shipped_template = self._read_template(folder, "")
         else:
             source = files.read_template_argument(chat_template)
         self._encoder = Encoder(files.load_tokenizer(folder, config.get("model_type", "")), self._placeholder)
@@ -137,7 +140,7 @@ class PromptBuilder:
         self._check_takes_images(sources)
         count = self._count_placeholders(text)
         if count == 0:
-            text = self._placeholder * len(sources) + text
+            text = self._marker * len(sources) + text
         elif count != len(sources):
             raise InputError(
                 f"The prompt has {count} {self._placeholder} placeholder(s) for {len(sources)} image(s)."
@@ -161,16 +164,16 @@ class PromptBuilder:
         images = self._process(sources)
         if not images:
             return self._to_prompt(token_ids, images)
-        placeholder_id = self.tokenizer.token_to_id(self._placeholder)
-        if placeholder_id is None:
-            raise InputError(f"The tokenizer has no {self._placeholder} token to mark an image with.")
+        placeholder_id = self._token_id(self._placeholder)
         expansions = [self._encoder.encode(image.text, add_special_tokens=False) for image in images]
-        if _contains(token_ids, expansions[0]):
+        is_expanded = token_ids.count(self._feature_token_id()) == sum(image.num_features for image in images)
+        if is_expanded and _contains(token_ids, expansions[0]):
             return self._to_prompt(token_ids, images)
         if placeholder_id not in token_ids:
             # They follow a BOS that the tokenizer adds by itself, as they do in raw text.
             start = int(token_ids[:1] == self.tokenizer.encode("").ids[:1] != [])
-            token_ids = token_ids[:start] + [placeholder_id] * len(images) + token_ids[start:]
+            markers = self._encoder.encode(self._marker * len(images), add_special_tokens=False)
+            token_ids = token_ids[:start] + markers + token_ids[start:]
         if token_ids.count(placeholder_id) == len(images):
             remaining = iter(expansions)
             pieces = [next(remaining) if token == placeholder_id else [token] for token in token_ids]
@@ -187,7 +190,7 @@ class PromptBuilder:
                 )
         if self._image_processor is None:
             return Prompt(token_ids, [])
-        feature_token_id = self._image_processor.feature_token_id
+        feature_token_id = self._feature_token_id()
         indices = np.flatnonzero(np.asarray(token_ids) == feature_token_id)
         counts = [image.num_features for image in images]
         if len(indices) != sum(counts):
@@ -195,7 +198,18 @@ class PromptBuilder:
                 f"The prompt has {len(indices)} image token(s) (id {feature_token_id}), "
                 f"but its {len(images)} image(s) need {sum(counts)}."
             )
-        return Prompt(token_ids, list(map(ImageSpan, images, np.split(indices, np.cumsum(counts[:-1])))))
+        spans = list(map(ImageSpan, images, np.split(indices, np.cumsum(counts[:-1]))))
+        return Prompt(token_ids, spans, self._image_processor.positions(token_ids, spans))
+
+    def _feature_token_id(self) -> int:
+        assert self._image_processor
+        token = self._image_processor.feature_token
+        return self._token_id(token) if isinstance(token, str) else token
+
+    def _token_id(self, token: str) -> int:
+        if (token_id := self.tokenizer.token_to_id(token)) is None:
+            raise InputError(f"The tokenizer has no {token} token to mark an image with.")
+        return token_id
 
     def _check_takes_images(self, sources: list[Any]) -> None:
         if sources and self._image_processor is None:
@@ -233,10 +247,15 @@ class PromptBuilder:
         if source := template_for_name(source_name):
             logger.info("%s gets the built-in chat template vlm2vec, because of its name.", source_name)
             return source
+        if self._image_processor and self._image_processor.chat_template:
+            return self._image_processor.chat_template
         return files.read_template(folder, has_processor=self._image_processor is not None)
 
     def _with_files_of(self, folder: Path, vocab_size: int, source_name: str) -> "PromptBuilder":
         source = None if self._template_is_fixed else self._read_template(folder, source_name)
+        inherited = self._template.source if self._template else None
+        if source in (inherited, self._shipped_template) and not template_for_name(source_name):
+            source = None  # A trainer's copy of the base's file must not undo a built-in template.
         digest = files.tokenizer_digest(folder)
         image_settings = files.read_image_settings(folder) if self._image_processor else ()
         if not (source or digest or any(image_settings)) and vocab_size == self._vocab_size:
@@ -253,7 +272,6 @@ class PromptBuilder:
                 builder._encoder = self._encoders.get(digest) or self._read_adapter_encoder(folder)
                 self._encoders[digest] = builder._encoder
                 self._check_added_tokens(builder.tokenizer, vocab_size)
-            inherited = self._template.source if self._template else None
             builder._set_template(source or inherited, check=bool(source))
             self._variants[key] = builder
             self._recent_variants.append(builder)
@@ -287,7 +305,8 @@ class PromptBuilder:
         return self._make_image_processor(self._config, settings, self._overrides)
 
     def _set_template(self, source: str | None, *, check: bool) -> None:
-        self._template = ChatTemplate(source, self._encoder.pretrained, self._placeholder) if source else None
+        pretrained = self._encoder.pretrained
+        self._template = ChatTemplate(source, pretrained, self._placeholder, self._marker) if source else None
         if check and self._template:
             self._template.check_syntax()
 

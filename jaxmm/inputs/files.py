@@ -30,6 +30,10 @@ TOKENIZER_CLASSES = {
     ("idefics3", "TokenizersBackend"): "TokenizersBackend",
     ("smolvlm", "GPT2Tokenizer"): "TokenizersBackend",
     ("smolvlm", "TokenizersBackend"): "TokenizersBackend",
+    ("gemma2", "GemmaTokenizer"): "GemmaTokenizer",
+    ("minicpm3", "LlamaTokenizer"): "TokenizersBackend",
+    ("qwen2", "Qwen2Tokenizer"): "Qwen2Tokenizer",
+    ("qwen2_vl", "Qwen2Tokenizer"): "Qwen2Tokenizer",
 }
 
 
@@ -40,7 +44,12 @@ def load_tokenizer(folder: Path, model_type: str) -> Any:
         raise CheckpointError(f"{folder} has no tokenizer: tokenizer.json is missing.")
     settings = _read_if_present(folder / _TOKENIZER_CONFIG)
     pair = (model_type, str(settings.get("tokenizer_class")))
-    name = "AutoTokenizer" if "auto_map" in settings else TOKENIZER_CLASSES.get(pair, "AutoTokenizer")
+    name = TOKENIZER_CLASSES.get(pair, "AutoTokenizer")
+    if isinstance(code := settings.get("auto_map", {}), list) or "AutoTokenizer" in (code or ()):
+        name = "AutoTokenizer"
+    if model_type == "molmo":  # Its code runs on transformers 4, which takes tokenizer.json as it is.
+        slow = "GPT2Tokenizer" if pair[1].startswith("GPT2") else "Qwen2Tokenizer"
+        name = "TokenizersBackend" if (folder / "tokenizer.json").is_file() else slow
     tokenizer_class = getattr(_import_transformers(), name)
     try:
         tokenizer = tokenizer_class.from_pretrained(folder, trust_remote_code=False, local_files_only=True)

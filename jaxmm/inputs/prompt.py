@@ -1,7 +1,8 @@
 """What the rest of the engine sees of a request: token ids, and where each image's features go."""
 
+import hashlib
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 from PIL import Image
@@ -12,16 +13,22 @@ class ProcessedImage:
     """One image as the tower takes it.
 
     Attributes:
-        pixels: [crops, ...], laid out as the model's family wants them.
+        pixels: [crops or patches, ...], laid out as the model's family wants them.
         key: A hash of the pixels, their shape and whatever else decides the features.
-        num_features: How many feature rows the tower and the connector make of it.
+        num_features: How many feature rows the prompt takes.
         text: What the image's placeholder expands to. It holds `num_features` feature tokens.
+        layout: int32 [crops or patches, ...]: what else the tower must know of each, such as its place.
+        feature_order: [num_features], the tower's output row for each feature token. None takes them in turn.
+        grid: The rows and columns of feature tokens, where positions depend on them.
     """
 
     pixels: np.ndarray
     key: bytes
     num_features: int
     text: str
+    layout: np.ndarray | None = None
+    feature_order: np.ndarray | None = None
+    grid: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +48,33 @@ class Prompt:
     positions: np.ndarray | None = None
 
 
-class ImageProcessor(Protocol):
-    """A family's image preprocessing. It is called from several threads at once."""
+class ImageProcessor(ABC):
+    """A family's image preprocessing. It is called from several threads at once.
+
+    Attributes:
+        placeholder: The token that stands for an image in a prompt's text.
+        feature_token: The token that takes a feature row: its id, or its text if only the tokenizer has that.
+        frame: The tokens around a placeholder that jaxmm writes itself.
+        chat_template: Used instead of the model's and the adapters' files.
+    """
 
     placeholder: str
-    feature_token_id: int
+    feature_token: int | str
+    frame: tuple[str, str] = ("", "")
+    chat_template: str | None = None
 
+    @abstractmethod
     def __call__(self, image: Image.Image) -> ProcessedImage:
-        """Process an RGB image."""
+        """Process an RGB image. Raises InputError."""
+
+    def positions(self, token_ids: list[int], images: list[ImageSpan]) -> np.ndarray | None:
+        """`Prompt.positions`."""
+        return None
+
+
+def content_key(*arrays: np.ndarray) -> bytes:
+    """A hash of the arrays' shapes and values."""
+    digest = hashlib.sha256(repr([array.shape for array in arrays]).encode())
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.digest()

@@ -16,13 +16,14 @@ class ChatTemplate:
     Args:
         source: The Jinja text.
         pretrained: The transformers tokenizer, whose special tokens the template may name.
-        placeholder: What stands for an image in a template that only reads strings.
+        placeholder: The token that stands for an image, which the template may name as `image_placeholder`.
+        marker: What stands for an image in a template that only reads strings.
     """
 
-    def __init__(self, source: str, pretrained: Any, placeholder: str) -> None:
+    def __init__(self, source: str, pretrained: Any, placeholder: str, marker: str) -> None:
         self.source = source
         self._pretrained = pretrained
-        self._placeholder = placeholder
+        self._placeholder, self._marker = placeholder, marker
         self._readable_forms: dict[str, tuple[bool, bool]] = {}
 
     def check_syntax(self) -> None:
@@ -57,7 +58,7 @@ class ChatTemplate:
             return message
         reads_strings, reads_parts = self._forms(message["role"])
         if reads_strings and not reads_parts:
-            return message | {"content": as_string(message["content"], self._placeholder)}
+            return message | {"content": as_string(message["content"], self._marker)}
         if reads_parts and not reads_strings:
             return message | {"content": as_parts(message["content"])}
         return message
