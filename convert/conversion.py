@@ -12,7 +12,7 @@ from convert.weights import write_weights
 from jaxmm.checkpoints import Tensors, files, locate, open_checkpoint, read_json
 from jaxmm.checkpoints.converted import write_manifest
 from jaxmm.errors import CheckpointError
-from jaxmm.models import check_checkpoint
+from jaxmm.models.weights import check_checkpoint
 
 _CAST_BLOCK_ELEMENTS = 1 << 20
 _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}

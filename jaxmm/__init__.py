@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from jaxmm.errors import AdapterError, CheckpointError, InputError, JaxmmError
+from jaxmm.points import parse_points
 from jaxmm.request import Request, Result, SamplingParams
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ __all__ = [
     "Request",
     "Result",
     "SamplingParams",
+    "parse_points",
 ]
 
 

@@ -1,9 +1,10 @@
 """What goes into the engine and what comes out."""
 
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -42,6 +43,7 @@ class SamplingParams:
         logprobs: Give each generated token's log-probability, and those of this many likeliest tokens.
         prompt_logprobs: The same for the prompt's tokens.
         skip_special_tokens: Leave special tokens out of the text.
+        json_schema: Allow only JSON that fits this schema, a dict or its text. Needs the `structured` extra.
     """
 
     max_tokens: int | None = None
@@ -61,12 +63,24 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
+    json_schema: Mapping[str, Any] | str | None = None
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
             object.__setattr__(self, name, check(name, getattr(self, name)))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens}).")
+        if self.json_schema is not None and (self.min_tokens or self.ignore_eos):
+            raise InputError(
+                "json_schema stops where the JSON ends, so it takes no min_tokens or ignore_eos."
+            )
+
+
+class Pooling(NamedTuple):
+    """Takes the place of `SamplingParams` for a request that is to be embedded."""
+
+    kind: Literal["last", "mean"] = "last"
+    normalize: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +116,7 @@ class Result:
         prompt_logprobs: As `logprobs`, for the prompt. The first token has none.
         cached_tokens: How many prompt tokens came from the prefix cache.
         samples: All `n` samples. This result's own fields are those of the first.
+        embedding: From `Engine.embed`: float32 [hidden size].
         error: With `return_errors=True`, why the request did not run.
     """
 
@@ -116,6 +131,7 @@ class Result:
     prompt_token_ids: list[int] = field(default_factory=list, repr=False)
     cached_tokens: int = 0
     samples: list["Result"] = field(default_factory=list, repr=False)
+    embedding: np.ndarray | None = field(default=None, repr=False, compare=False)
     error: JaxmmError | None = None
 
 
@@ -168,6 +184,17 @@ def _token_ids(name: str, value: Any) -> tuple[int, ...]:
     return tuple(_integer(0)(f"Each of {name}", token_id) for token_id in value)
 
 
+def _schema(name: str, value: Any) -> str:
+    """As text, which keeps the params hashable and safe from later changes to a dict."""
+    try:
+        schema = json.loads(value) if isinstance(value, str) else value
+        if isinstance(schema, Mapping):
+            return json.dumps(dict(schema), allow_nan=False)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{name} is not JSON: {error}.") from None
+    raise InputError(f"{name} must be a JSON object, as a dict or as text, not {value!r}.")
+
+
 _CHECKS: dict[str, _Check] = {
     "max_tokens": _optional(_integer(1)),
     "min_tokens": _integer(0),
@@ -186,4 +213,5 @@ _CHECKS: dict[str, _Check] = {
     "logprobs": _optional(_integer(0, MAX_LOGPROBS)),
     "prompt_logprobs": _optional(_integer(0, MAX_LOGPROBS)),
     "skip_special_tokens": _flag,
+    "json_schema": _optional(_schema),
 }

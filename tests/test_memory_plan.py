@@ -30,9 +30,9 @@ def plan():
     model = family_of(LLAMA_3_8B).build(LLAMA_3_8B)
     defaults = Engine.__init__.__kwdefaults__
 
-    def plan(free, *, on_cpu=False, lora_rank=16, **changes):
+    def plan(free, *, on_cpu=False, **changes):
         options = Options(**{name: defaults[name] for name in Options.__dataclass_fields__} | changes)
-        return plan_memory(model, options, free=free, on_cpu=on_cpu, lora_rank=lora_rank)
+        return plan_memory(model, options, free=free, on_cpu=on_cpu)
 
     return plan
 
@@ -41,9 +41,9 @@ def test_a_gpu_gives_the_pool_what_weights_banks_and_workspace_leave(plan):
     result = plan(72 * GIB)
     assert (result.dtype.name, result.max_model_len) == ("bfloat16", 131072)
     assert result.page_bytes == 16 * TOKEN_BYTES
-    workspace = 72 * GIB - WEIGHT_BYTES - result.bank_bytes - result.num_pages * result.page_bytes
+    workspace = 72 * GIB - WEIGHT_BYTES - result.adapter_bytes - result.num_pages * result.page_bytes
     assert 0.5 * GIB < workspace < 2.5 * GIB
-    assert plan(72 * GIB, lora_rank=128).num_pages < result.num_pages
+    assert plan(72 * GIB, max_lora_rank=128).num_pages < result.num_pages
 
 
 def test_a_default_context_shrinks_to_fit_and_a_chosen_one_is_refused(plan, caplog):
@@ -72,7 +72,7 @@ def test_utilization_is_a_share_of_the_whole_card(monkeypatch):
 
 
 def test_an_adapter_that_outgrows_the_memory_for_banks_is_refused(tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxmm.engine.free_bytes", lambda *_: 32 * 2**20)
+    monkeypatch.setattr("jaxmm.startup.free_bytes", lambda *_: 32 * 2**20)
     large = write_adapter(tmp_path / "large", tiny_llama, rank=64)
     with Engine(tiny_llama) as engine:
         with pytest.raises(AdapterError, match="max_lora_rank=64"):

@@ -4,15 +4,12 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxmm.adapters.adapter import Adapter, LowRank
+from jaxmm.adapters.adapter import Adapter
 from jaxmm.inputs.prompt import ImageSpan, ProcessedImage
 from jaxmm.scheduling.scheduler import Scheduler
 from jaxmm.scheduling.sequence import NO_SLOT, PAGE_SIZE, Sequence
 
-ADAPTERS = [None] + [
-    Adapter({("decoder.head", 0): LowRank(np.full((1, 2), value, np.float32), np.ones((2, 1), np.float32))})
-    for value in range(3)
-]
+ADAPTERS = [None, *(Adapter(key=bytes([value]) * 32) for value in range(1, 4))]
 MAX_LENGTH = 5 * PAGE_SIZE
 
 
@@ -50,18 +47,19 @@ class Simulation:
         chunks = self.scheduler.schedule()
         sequences = [chunk.sequence for chunk in chunks]
         if self.final_lengths:
-            assert next(iter(self.final_lengths)) in sequences, "the oldest request starves"
-        assert sum(end - start for _, start, end in chunks) <= self.limits["max_num_batched_tokens"]
+            assert self.scheduler.running[0] in sequences, "nothing advances"
+        assert sum(end - start for _, start, end, _ in chunks) <= self.limits["max_num_batched_tokens"]
         self.check_seats_and_slots()
-        for sequence, start, end in chunks:
+        for sequence, start, end, _ in chunks:
             assert start < end
             for position in range(start, end):
                 self.pool[self.place(sequence, position)] = content(sequence, position)
-        for sequence, _, end in chunks:
+        for sequence, _, end, _ in chunks:
             for position in range(end):
                 assert self.pool[self.place(sequence, position)] == content(sequence, position)
         for chunk in chunks:
-            if chunk.samples:
+            if chunk.is_last:
+                chunk.sequence.length += 1
                 chunk.sequence.token_ids.append(0)
                 if len(chunk.sequence.token_ids) == self.final_lengths[chunk.sequence]:
                     self.remove(chunk.sequence)
@@ -151,7 +149,7 @@ def test_requests_in_one_step_share_a_prefix():
     simulation.add(first, 2)
     simulation.add(second, 2)
     simulation.step()
-    assert (first.cached_tokens, second.cached_tokens, second.num_generated) == (0, 32, 1)
+    assert (first.cached_tokens, second.cached_tokens, len(second.token_ids)) == (0, 32, 51)
 
 
 def test_eviction_takes_the_end_of_a_cached_prefix_first():
@@ -161,3 +159,14 @@ def test_eviction_takes_the_end_of_a_cached_prefix_first():
         simulation.add(sequence, 1)
         simulation.drain()
     assert again.cached_tokens == 32
+
+
+def test_a_stream_for_one_adapter_overtakes_another_but_does_not_starve_it():
+    simulation = small_simulation(num_pages=8)
+    waiting = make_sequence(1, adapter=ADAPTERS[2])
+    simulation.add(make_sequence(1, adapter=ADAPTERS[1]), 3)
+    simulation.add(waiting, 1)
+    for _ in range(8):
+        simulation.add(make_sequence(1, adapter=ADAPTERS[1]), 3)
+        simulation.step()
+    assert waiting.overtaken == 4 and waiting not in simulation.final_lengths

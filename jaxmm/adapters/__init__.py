@@ -1,1 +1,1 @@
-"""A PEFT folder becomes one canonical form, which is laid out in per-projection banks."""
+"""A PEFT folder becomes changes to the base's tensors, then the form that the device's slots take."""

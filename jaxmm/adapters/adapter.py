@@ -1,37 +1,195 @@
-"""The canonical form of an adapter: what it adds to each of our projections, and a hash of that."""
+"""An adapter as the engine runs it, and the room on the device that it needs."""
 
 import hashlib
-from collections.abc import Mapping
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmm.adapters.changes import Change, LowRank
+from jaxmm.adapters.outline import Outline
+from jaxmm.layers.linear import Linear
+from jaxmm.models.family import EMBEDDING, HEAD, in_tower
+from jaxmm.models.weights import BaseWeights, Place
 
-class LowRank(NamedTuple):
-    a: np.ndarray  # [rank, in] float32
-    b: np.ndarray  # [out, rank] float32, with LoRA's scale folded in
-
-
-# A linear layer's path, and the index of one of the parts that it fuses.
-Target = tuple[str, int]
-
-
-def in_tower(path: str) -> bool:
-    return path.startswith("tower.")
+MAX_RANK = 256
 
 
+class Needs(NamedTuple):
+    """What an adapter asks of the device. It is known before the weights are read."""
+
+    ranks: dict[str, int]  # by a linear layer's path
+    vectors: frozenset[tuple[str, str]]  # a layer's path and a role: "scale", "bias" or a norm's "weight"
+    whole_values: int  # in tensors that replace the base's
+    embedding_rows: int
+    vocab_size: int  # the head's
+    own_head: bool
+
+
+class TokenTable(NamedTuple):
+    """Changed input embeddings. The host looks them up, so they take no room on the device."""
+
+    tables: list[tuple[np.ndarray, Change]]  # one below the other; a replaced one stands for its base
+
+    def __call__(self, ids: np.ndarray) -> np.ndarray:
+        """ids [tokens] -> float32 [tokens, hidden]."""
+        rows = np.empty((len(ids), self.tables[0][0].shape[1]), np.float32)
+        for table, change in self.tables:
+            if (inside := (ids >= 0) & (ids < len(table))).any():
+                rows[inside] = change.applied_to(table, ids[inside])
+            ids = ids - len(table)
+        return rows
+
+
+@dataclass(eq=False, kw_only=True)
 class Adapter:
     """Caches know an adapter by `key`, or by `tower_key` (None if it leaves the tower alone)."""
 
-    def __init__(self, updates: Mapping[Target, LowRank]) -> None:
-        self.updates = dict(sorted(updates.items()))
-        tower, decoder = hashlib.sha256(), hashlib.sha256()
-        for (path, part), (a, b) in self.updates.items():
-            digest = tower if in_tower(path) else decoder
-            digest.update(repr((path, part, a.shape, b.shape)).encode() + a.tobytes() + b.tobytes())
-        self.key = hashlib.sha256(tower.digest() + decoder.digest()).digest()
-        self.tower_key = tower.digest() if any(in_tower(path) for path, _ in self.updates) else None
+    key: bytes
+    tower_key: bytes | None = None
+    # For the banks. A low-rank update is keyed by a layer's path and the index of a part that it fuses.
+    updates: dict[tuple[str, int], LowRank] = field(default_factory=dict)
+    vectors: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)  # differences from the base
+    # Parameters of the tower and the head, by path and kind, that stand in for the base's.
+    whole: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
+    embedding: TokenTable | None = None
 
-    @property
-    def rank(self) -> int:
-        return max(len(update.a) for update in self.updates.values())
+
+def _place(base: BaseWeights, name: str) -> Place:
+    return base.places.get(name) or base.absent_biases[name]
+
+
+def _names(base: BaseWeights, path: str, kind: str = "weight") -> tuple[str, ...]:
+    return base.family.source_tensors(path, kind)
+
+
+def _is_whole(base: BaseWeights, outline: Outline, name: str) -> bool:
+    """Whether a changed tensor stands in for the base's, where a bank cannot hold the change."""
+    place = _place(base, name)
+    if place.path == HEAD:
+        head = outline.stored.get(_names(base, HEAD)[0])
+        return bool(head and head.replacement) or _head_rank(base, outline) > MAX_RANK
+    if not in_tower(place.path):
+        return False
+    if not isinstance(base.modules[place.path], Linear):
+        return True
+    return place.kind == "weight" and bool(outline.stored[name].replacement)
+
+
+def _head_rank(base: BaseWeights, outline: Outline) -> int:
+    """Each trained token adds one to the rank. A tied head may take both from the embedding."""
+    head, embedding = (outline.stored.get(_names(base, path)[0]) for path in (HEAD, EMBEDDING))
+    shared = embedding if base.tied else None
+    rank = (head and head.rank) or (shared and outline.config.keeps_tie and shared.rank) or 0
+    trained = [each.keys["tokens"] for each in (head, shared) if each and "tokens" in each.keys]
+    return rank + (outline.tensors.shapes[trained[0]][0] if trained else 0)
+
+
+def needs_of(outline: Outline, base: BaseWeights) -> Needs:
+    def rows(path: str) -> int:
+        sizes = ((outline.stored.get(name), base.places[name].shape[0]) for name in _names(base, path))
+        return sum(outline.tensors.shapes[s.replacement][0] if s and s.replacement else n for s, n in sizes)
+
+    ranks: dict[str, int] = {}
+    vectors, whole = set(), {}
+    for name, stored in outline.stored.items():
+        place = base.places[name]
+        if place.path == EMBEDDING or (place.path == HEAD and _is_whole(base, outline, name)):
+            continue
+        if "lora_bias" in stored.keys:
+            vectors.add((place.path, "bias"))
+        if _is_whole(base, outline, name):
+            whole[place.path, place.kind] = math.prod(getattr(base.modules[place.path], place.kind).shape)
+        elif stored.rank:
+            ranks[place.path] = max(ranks.get(place.path, 0), stored.rank)
+            vectors |= {(place.path, "scale")} if "magnitude" in stored.keys else set()
+        elif len(place.shape) == 1:
+            vectors.add((place.path, place.kind))
+    if _is_whole(base, outline, _names(base, HEAD)[0]):
+        whole[HEAD, "weight"] = rows(HEAD) * base.model.decoder.config.hidden_size
+    elif rank := _head_rank(base, outline):
+        ranks[HEAD] = rank
+    return Needs(
+        ranks, frozenset(vectors), sum(whole.values()), rows(EMBEDDING), rows(HEAD), (HEAD, "weight") in whole
+    )
+
+
+def build_adapter(
+    changes: Mapping[str, Change],
+    outline: Outline,
+    base: BaseWeights,
+    read_table: Callable[[str], np.ndarray],
+) -> Adapter:
+    """`read_table` gives a base embedding that adapters may share."""
+    tower, decoder = (
+        _digest(
+            (name, change) for name, change in changes.items() if in_tower(_place(base, name).path) == side
+        )
+        for side in (True, False)
+    )
+    adapter = Adapter(key=hashlib.sha256((tower or b"") + b"/" + (decoder or b"")).digest(), tower_key=tower)
+
+    def vector(place: Place, role: str) -> np.ndarray:
+        width = base.modules[place.path].weight.shape[0]
+        return adapter.vectors.setdefault((place.path, role), np.zeros(width, np.float32))[place.rows]
+
+    for name, change in changes.items():
+        place = _place(base, name)
+        if place.path == EMBEDDING:
+            tables = [(each, changes.get(each, Change())) for each in _names(base, EMBEDDING)]
+            adapter.embedding = TokenTable(
+                [
+                    (read_table(each) if own.replacement is None else own.replacement, own)
+                    for each, own in tables
+                ]
+            )
+        elif _is_whole(base, outline, name):
+            if (place.path, place.kind) not in adapter.whole:
+                adapter.whole[place.path, place.kind] = _whole_parameter(base, changes, place)
+        elif len(place.shape) == 1:
+            old = base.read(name).astype(np.float32) if name in base.places else None
+            vector(place, place.kind)[:] = change.applied_to(old) - (0 if old is None else old)
+        else:
+            a, b = _as_low_rank(change, name, read_table)
+            widths = [base.modules[place.path].parts[part] for part in place.parts]
+            for part, rows in zip(place.parts, np.split(b, np.cumsum(widths[:-1])), strict=True):
+                adapter.updates[place.path, part] = LowRank(a, rows)
+            if change.scale is not None:
+                vector(place, "scale")[:] = change.scale[:, 0] - 1
+    return adapter
+
+
+def _whole_parameter(base: BaseWeights, changes: Mapping[str, Change], place: Place) -> np.ndarray:
+    parts = []
+    for name in _names(base, place.path, place.kind):
+        change = changes.get(name, Change())
+        if change.replacement is not None and change.kinds == ["replacement"]:
+            parts.append(change.replacement)  # in its stored dtype, since a head is large
+        else:
+            parts.append(change.applied_to(base.read(name) if name in base.places else None))
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=np.float32, casting="unsafe")
+
+
+def _as_low_rank(change: Change, name: str, read_table: Callable[[str], np.ndarray]) -> LowRank:
+    """Replacing a few rows of the head is an update of that rank."""
+    updates = [change.low_rank] if change.low_rank else []
+    if change.trained_rows:
+        (ids, values), table = change.trained_rows, read_table(name)
+        one_hot = (np.arange(len(table))[:, None] == ids).astype(np.float32)
+        updates.append(LowRank(values - table[ids].astype(np.float32), one_hot))
+    if len(updates) == 1:
+        return updates[0]
+    return LowRank(np.vstack([each.a for each in updates]), np.hstack([each.b for each in updates]))
+
+
+def _digest(changes: Iterable[tuple[str, Change]]) -> bytes | None:
+    digest, ordered = hashlib.sha256(), sorted(changes, key=lambda item: item[0])
+    for name, change in ordered:
+        for kind in change.kinds:
+            value: Any = getattr(change, kind)
+            for array in value if isinstance(value, tuple) else [value]:
+                digest.update(repr((name, kind, array.dtype.name, array.shape)).encode())
+                digest.update(np.ascontiguousarray(array).view(np.uint8).data)
+    return digest.digest() if ordered else None

@@ -1,18 +1,15 @@
-"""How adapters are laid out in the banks. Only projections that some adapter touches have one."""
+"""How adapters are laid out in the banks. Only what some adapter changes has one; zeros change nothing."""
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmm.adapters.adapter import Adapter
-from jaxmm.layers.linear import Linear
-from pallas_kernels.lora import Bank
+from jaxmm.adapters.adapter import Adapter, Needs
 
-MAX_RANK = 256
-
-# A linear layer's path -> the rank of its bank.
-BankRanks = dict[str, int]
+# Arrays by a layer's path and their role. On the device, each has a first axis of slots.
+Banks = dict[str, dict[str, Any]]
 
 
 def padded_rank(rank: int, minimum: int) -> int:
@@ -20,37 +17,50 @@ def padded_rank(rank: int, minimum: int) -> int:
     return max(minimum, 1 << (rank - 1).bit_length())
 
 
-def ranks_to_hold(adapters: Iterable[Adapter], ranks: BankRanks, minimum: int) -> BankRanks:
-    """`ranks`, grown where these adapters need it."""
-    grown = dict(ranks)
-    for adapter in adapters:
-        for (path, _), update in adapter.updates.items():
-            grown[path] = max(grown.get(path, 0), padded_rank(len(update.a), minimum))
-    return grown
+class BankLayout(NamedTuple):
+    ranks: dict[str, int]
+    vectors: frozenset[tuple[str, str]] = frozenset()
 
+    def holding(self, needs: Iterable[Needs], min_rank: int) -> "BankLayout":
+        """This layout, grown where these adapters need it."""
+        ranks, vectors = dict(self.ranks), self.vectors
+        for each in needs:
+            vectors |= each.vectors
+            for path, rank in each.ranks.items():
+                if rank > ranks.get(path, 0):
+                    ranks[path] = padded_rank(rank, min_rank)
+        return BankLayout(ranks, vectors)
 
-def slot_shapes(linear: Linear, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The shapes of one slot's `a` and `b`."""
-    return (len(linear.parts) * rank, linear.in_features), (rank, sum(linear.parts))
+    def slot_shapes(self, modules: Mapping[str, Any], dtype: Any) -> Banks:
+        """The shape and dtype of one slot of each bank."""
+        shapes: Banks = {}
+        for path, rank in self.ranks.items():
+            parts = modules[path].parts
+            shapes[path] = {
+                "a": ((len(parts) * rank, modules[path].in_features), dtype),
+                "b": ((rank, sum(parts)), dtype),
+                "used": ((), np.dtype(np.int32)),
+            }
+        for path, role in sorted(self.vectors):
+            # These are differences from the base's values, which bfloat16 would blur.
+            shapes.setdefault(path, {})[role] = (modules[path].weight.shape[:1], np.dtype(np.float32))
+        return shapes
 
+    def slot_bytes(self, modules: Mapping[str, Any], dtype: np.dtype) -> int:
+        banks = self.slot_shapes(modules, dtype).values()
+        return sum(math.prod(shape) * each.itemsize for bank in banks for shape, each in bank.values())
 
-def bank_values(linears: Mapping[str, Linear], ranks: BankRanks, max_loras: int) -> int:
-    """How many numbers the banks hold, with the one more slot that is in flight while an adapter loads."""
-    slot = sum(math.prod(shape) for path, rank in ranks.items() for shape in slot_shapes(linears[path], rank))
-    return slot * (max_loras + 1)
-
-
-def slot_weights(
-    adapter: Adapter | None, linears: Mapping[str, Linear], ranks: BankRanks, dtype: np.dtype
-) -> dict[str, Bank]:
-    """One slot of every bank. What the adapter leaves alone is zero, which erases the slot's last tenant."""
-    slot = {}
-    for path, rank in ranks.items():
-        parts = linears[path].parts
-        a, b = (np.zeros(shape, dtype) for shape in slot_shapes(linears[path], rank))
-        for part, width in enumerate(parts):
-            if adapter and (update := adapter.updates.get((path, part))):
-                a[part * rank :][: len(update.a)] = update.a
-                b[: len(update.a), sum(parts[:part]) :][:, :width] = update.b.T
-        slot[path] = Bank(a, b)  # type: ignore[arg-type]
-    return slot
+    def slot(self, adapter: Adapter | None, modules: Mapping[str, Any], dtype: np.dtype) -> Banks:
+        """One slot of every bank. What the adapter leaves alone is zero, which erases the last tenant."""
+        slot = {
+            path: {role: np.zeros(*spec) for role, spec in bank.items()}
+            for path, bank in self.slot_shapes(modules, dtype).items()
+        }
+        for (path, part), (a, b) in adapter.updates.items() if adapter else ():
+            bank, first = slot[path], sum(modules[path].parts[:part])
+            bank["a"][part * self.ranks[path] :][: len(a)] = a
+            bank["b"][: len(a), first : first + len(b)] = b.T
+            bank["used"][...] = 1
+        for (path, role), vector in adapter.vectors.items() if adapter else ():
+            slot[path][role][:] = vector
+        return slot

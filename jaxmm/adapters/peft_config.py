@@ -6,7 +6,10 @@ from typing import Any
 
 from jaxmm.errors import AdapterError
 
-IMPLEMENTED = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
+IMPLEMENTED = {
+    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora", "lora_bias"),
+    *("modules_to_save", "trainable_token_indices", "ensure_weight_tying", "init_lora_weights"),
+}
 
 HARMLESS = {
     # Bookkeeping and training.
@@ -21,6 +24,7 @@ HARMLESS = {
     "runtime_config",
     "task_type",
     # These decide which tensors exist, and the tensors are what we read.
+    "bias",
     "exclude_modules",
     "layers_pattern",
     "layers_to_transform",
@@ -28,32 +32,82 @@ HARMLESS = {
     # PEFT overrides this on linear layers.
     "fan_in_fan_out",
     # These only tune a setting that is checked by itself.
+    "astra_config",
+    "corda_config",
     "eva_config",
+    "loftq_config",
+    "lora_ga_config",
     "qalora_group_size",
 }
 
-# Settings with more harmless values than "unset". The other initialisations rewrite the base weights.
-HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
-    "bias": ("none",),
-    "init_lora_weights": (True, "gaussian", "orthogonal", "eva", "mica", "nora"),
+_MERGE = "Merge it with PEFT's merge_and_unload(), and run the merged model"
+_USE_PEFT = "Run it with PEFT itself"
+# Why a setting is refused when it is set, and the way out.
+REFUSED = {
+    "layer_replication": ("it changes the number of layers, so it cannot share a batch", _MERGE),
+    "alora_invocation_tokens": ("aLoRA starts in the middle of a prompt", _USE_PEFT),
+    "arrow_config": ("Arrow routes each token among several adapters", _USE_PEFT),
+    "kasa_config": ("KaSA changes the base weights", _MERGE),
+    "use_bdlora": ("its matrices are block-diagonal", _MERGE),
+    "use_qalora": ("QA-LoRA needs a GPTQ base", _USE_PEFT),
+    "target_parameters": ("it adapts raw parameters and not layers", _MERGE),
+    "velora_config": ("VeLoRA saves training state among the weights", _MERGE),
+    "monteclora_config": ("MonteCLoRA saves training state among the weights", _MERGE),
 }
+# The others, such as PiSSA, OLoRA, CorDA and LoftQ, rewrite the base weights that A and B are added to.
+HARMLESS_INITIALISATIONS = (None, True, False, "gaussian", "orthogonal", "eva", "mica", "nora")
+
+
+def _check(settings: dict[str, Any]) -> None:
+    if settings.get("peft_type") != "LORA":
+        raise AdapterError(
+            f"peft_type is {settings.get('peft_type')!r}; jaxmm runs only 'LORA'. {_USE_PEFT}."
+        )
+    if (initialisation := settings.get("init_lora_weights")) not in HARMLESS_INITIALISATIONS:
+        convert = "Save it as plain LoRA with save_pretrained(path_initial_model_for_weight_conversion=...)"
+        raise AdapterError(
+            f"init_lora_weights={initialisation!r} changes the base weights, and the adapter belongs to the "
+            f"changed ones. {_MERGE if initialisation == 'loftq' else convert}."
+        )
+    for name, value in settings.items():
+        if not (value is None or value is False or value in ([], {}) or name in IMPLEMENTED | HARMLESS):
+            reason, way_out = REFUSED.get(name, ("jaxmm does not know this setting", _MERGE))
+            raise AdapterError(f"adapter_config.json sets {name}={value!r}: {reason}. {way_out}.")
+
+
+def _flag(settings: dict[str, Any], name: str) -> bool:
+    if not isinstance(value := settings.get(name), bool | None):
+        raise AdapterError(f"{name} must be true or false, not {value!r}.")
+    return bool(value)
 
 
 class PeftConfig:
     def __init__(self, settings: dict[str, Any]) -> None:
-        if settings.get("peft_type") != "LORA":
-            raise AdapterError(f"peft_type is {settings.get('peft_type')!r}; jaxmm runs only 'LORA'.")
-        for name, value in settings.items():
-            unset = value is None or value is False or value in ([], {})
-            if not (unset or name in IMPLEMENTED | HARMLESS or value in HARMLESS_VALUES.get(name, ())):
-                raise AdapterError(
-                    f"adapter_config.json sets {name}={value!r}, which jaxmm does not implement."
-                )
+        _check(settings)
         self._ranks = _patterns(settings, "rank_pattern", "r")
         self._alphas = _patterns(settings, "alpha_pattern", "lora_alpha")
-        self._rank_stabilised = settings.get("use_rslora") or False
-        if not isinstance(self._rank_stabilised, bool):
-            raise AdapterError(f"use_rslora must be true or false, not {self._rank_stabilised!r}.")
+        self._rank_stabilised = _flag(settings, "use_rslora")
+        self.use_dora, self.lora_bias = _flag(settings, "use_dora"), _flag(settings, "lora_bias")
+        self.keeps_tie = _flag(settings, "ensure_weight_tying")
+        self._saved = settings.get("modules_to_save") or []
+        if not isinstance(self._saved, list) or not all(isinstance(name, str) for name in self._saved):
+            raise AdapterError(f"modules_to_save must be a list of names, not {self._saved!r}.")
+        tokens = settings.get("trainable_token_indices") or {}
+        self.trains_tokens = bool(tokens)
+        self._tokens = tokens if isinstance(tokens, dict) else {"": tokens}
+        for ids in self._tokens.values():
+            if not isinstance(ids, list) or not all(type(token) is int and token >= 0 for token in ids):
+                raise AdapterError(f"trainable_token_indices must list token ids, not {ids!r}.")
+        self.base_model = str(settings.get("base_model_name_or_path") or "")
+        self.base_revision = str(settings.get("revision") or "") or None
+
+    def saves_copy_of(self, module: str) -> bool:
+        """Whether `modules_to_save` names this module or one that holds it."""
+        names = module.split(".")
+        return any(".".join(names[: n + 1]).endswith(tuple(self._saved)) for n in range(len(names)))
+
+    def trained_tokens(self, module: str) -> list[int] | None:
+        return next((ids for name, ids in self._tokens.items() if module.endswith(name)), None)
 
     def rank(self, module: str) -> float:
         """`module` is spelled as the adapter spells it, since its patterns were written for that."""

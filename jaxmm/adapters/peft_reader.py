@@ -1,113 +1,135 @@
-"""Reading a PEFT folder into the canonical form, with every tensor accounted for."""
+"""Reading a PEFT folder as changes to the base's tensors, with PEFT's arithmetic."""
 
 import logging
-import re
 from pathlib import Path
 
 import numpy as np
 
-from jaxmm.adapters.adapter import Adapter, LowRank, Target
+from jaxmm.adapters.changes import Change, LowRank, TrainedRows
+from jaxmm.adapters.outline import Outline, Stored, place_keys
 from jaxmm.adapters.peft_config import PeftConfig
-from jaxmm.checkpoints import Checkpoint, Tensors, open_safetensors, read_json
+from jaxmm.checkpoints import Checkpoint, files, open_adapter_tensors, read_adapter_config
 from jaxmm.errors import AdapterError
-from jaxmm.models import check_checkpoint, family_of
-from jaxmm.models.family import Model, linears
+from jaxmm.models.family import EMBEDDING, HEAD, in_tower
+from jaxmm.models.weights import BaseWeights
 
 logger = logging.getLogger(__name__)
 
-CONFIG_FILE = "adapter_config.json"
-WEIGHTS_FILE = "adapter_model.safetensors"
-PREFIX = "base_model.model."
-# A raw state dictionary keeps the adapter's name in its keys.
-LORA_KEY = re.compile(r"(?P<module>.+)\.lora_(?P<matrix>[AB])(?:\.default)?\.weight")
-
 
 def is_adapter(folder: Path) -> bool:
-    return (folder / CONFIG_FILE).is_file()
-
-
-def base_of(folder: Path) -> tuple[str | None, str | None]:
-    """The model that an adapter says it was trained on, and its revision."""
-    settings = read_json(folder / CONFIG_FILE)
-    name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
-    return str(name) if name else None, str(revision) if revision else None
+    return (folder / files.ADAPTER_CONFIG).is_file()
 
 
 class PeftReader:
-    """Reads adapters for one base model."""
+    """Reads adapters for one base model. Thread-safe."""
 
-    def __init__(self, checkpoint: Checkpoint, model: Model) -> None:
-        self._base = checkpoint.tensors
-        self._base_names = check_checkpoint(checkpoint)
-        self._family = family_of(checkpoint.config)
-        self._targets: dict[str, Target] = {
-            name: (path, part)
-            for path in linears(model)
-            for part, name in enumerate(self._family.source_modules(path))
-        }
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.base = BaseWeights(checkpoint)
 
-    def read(self, folder: Path) -> Adapter:
-        if not is_adapter(folder):
-            raise AdapterError(f"there is no {CONFIG_FILE} in {folder}.")
-        config = PeftConfig(read_json(folder / CONFIG_FILE))
-        if not (folder / WEIGHTS_FILE).exists() and (folder / "adapter_model.bin").exists():
-            raise AdapterError("adapter_model.bin is not supported; save it with safe_serialization=True.")
-        tensors = open_safetensors([folder / WEIGHTS_FILE])
-        keys: dict[str, dict[str, str]] = {}
-        for key in sorted(tensors.shapes):
-            if not (match := LORA_KEY.fullmatch(key.removeprefix(PREFIX))):
-                self._check_is_base_copy(key, tensors)
-            elif keys.setdefault(match["module"], {}).setdefault(match["matrix"], key) != key:
-                raise AdapterError(f"{key} is stored twice, under different spellings.")
-        updates: dict[Target, LowRank] = {}
-        for module, pair in keys.items():
-            target, update = self._read_module(module, pair, tensors, config)
-            if updates.setdefault(target, update) is not update:
-                raise AdapterError(f"{module} is stored twice, under different spellings.")
-        if not updates:
-            raise AdapterError(f"{WEIGHTS_FILE} holds no LoRA weights.")
-        if not any(update.b.any() for update in updates.values()):
+    def outline(self, folder: Path) -> Outline:
+        """Check settings, names and shapes. The only weights read are whole matrices."""
+        config = PeftConfig(read_adapter_config(folder))
+        tensors = open_adapter_tensors(folder)
+        outline = Outline(folder, config, tensors, place_keys(self.base, config, tensors))
+        for name, stored in outline.stored.items():
+            place = self.base.places[name]
+            if not stored.replacement or len(place.shape) == 1:
+                continue
+            # PEFT saves the base's head and embedding beside LoRA on either, changed or not.
+            if self._equals_base(name, tensors.read(stored.replacement)):
+                stored.replacement = None
+            elif not (in_tower(place.path) or place.path in (EMBEDDING, HEAD)):
+                raise AdapterError(
+                    f"{stored.replacement} replaces a matrix inside the decoder, which cannot share a batch. "
+                    "Fold the adapter into its base with jaxmm-convert --merge."
+                )
+        return outline
+
+    def read_changes(self, source: Path | Outline) -> dict[str, Change]:
+        """Changes by the base tensor's name, in the family's spelling. A tied pair has one each.
+
+        A folder may also replace the decoder's matrices, which only merging can use.
+        """
+        if isinstance(source, Path):
+            config, tensors = PeftConfig(read_adapter_config(source)), open_adapter_tensors(source)
+            source = Outline(source, config, tensors, place_keys(self.base, config, tensors))
+        changes = {name: self._read_change(name, stored, source) for name, stored in source.stored.items()}
+        for name, stored in source.stored.items():
+            if key := stored.keys.get("lora_bias"):
+                bias = changes.setdefault(name.removesuffix("weight") + "bias", Change())
+                bias.offset = _read(source, key) * np.float32(source.config.scale(stored.module))
+        if self.base.tied and (embedding := changes.get(self.base.tied[0])):
+            head = changes.setdefault(self.base.tied[1], Change())
+            self._share_with_head(embedding, head, source)
+        for name, stored in source.stored.items():
+            if key := stored.keys.get("magnitude"):
+                self._add_dora(changes[name], name, _read(source, key), axis=int("a" in stored.keys))
+        changes = {name: change for name, change in changes.items() if change.kinds}
+        if all(map(_is_untrained, changes.values())):
             logger.warning(
-                "The adapter in %s changes nothing: every lora_B is zero, as before training.", folder
+                "The adapter in %s changes nothing: every lora_B is zero, as before training.", source.folder
             )
-        return Adapter(updates)
+        return changes
 
-    def _read_module(
-        self, module: str, keys: dict[str, str], tensors: Tensors, config: PeftConfig
-    ) -> tuple[Target, LowRank]:
-        name, some_key = self._family.respell(module), min(keys.values())
-        if name not in self._targets:
-            raise AdapterError(
-                f"{some_key} fits no linear layer of this model. Is it for another base model?"
-            )
-        if len(keys) != 2:
-            raise AdapterError(f"{some_key} has no lora_{'B' if 'A' in keys else 'A'} to go with it.")
-        out_features, *in_shape = self._base.shapes[self._base_names[f"{name}.weight"]]
-        if len(in_shape) != 1:
-            raise AdapterError(f"{some_key} is LoRA on a convolution, which jaxmm does not implement.")
-        a, b = (tensors.read(keys[matrix]).astype(np.float32) for matrix in "AB")
-        if a.shape[1:] != tuple(in_shape) or b.shape != (out_features, len(a)):
-            raise AdapterError(
-                f"{module} has lora_A {a.shape} and lora_B {b.shape}, but this model's layer maps "
-                f"{in_shape[0]} to {out_features} features. Is it for another base model?"
-            )
-        if not 0 < len(a) == config.rank(module):
-            raise AdapterError(
-                f"{module} has rank {len(a)}, but {CONFIG_FILE} gives it r={config.rank(module)}."
-            )
-        update = LowRank(a, b * np.float32(config.scale(module)))
-        if not all(np.isfinite(matrix).all() for matrix in update):
-            raise AdapterError(f"{module} holds NaN or infinite weights.")
-        return self._targets[name], update
+    def _read_change(self, name: str, stored: Stored, outline: Outline) -> Change:
+        keys, change = stored.keys, Change()
+        if stored.replacement:
+            replacement = _finite(stored.replacement, outline.tensors.read(stored.replacement))
+            change.replacement = None if self._equals_base(name, replacement) else replacement
+        if "tokens" in keys:
+            ids = np.array(outline.config.trained_tokens(stored.module))
+            change.trained_rows = TrainedRows(np.sort(ids), _read(outline, keys["tokens"])[np.argsort(ids)])
+        if "a" in keys:
+            a, b = _read(outline, keys["a"]), _read(outline, keys["b"])
+        elif "embedding_a" in keys:
+            a, b = _read(outline, keys["embedding_b"]).T, _read(outline, keys["embedding_a"]).T
+        else:
+            return change
+        b = _finite(stored.module, b * np.float32(outline.config.scale(stored.module)))
+        change.low_rank = LowRank(a.reshape(len(a), -1), b.reshape(len(b), -1))
+        return change
 
-    def _check_is_base_copy(self, key: str, tensors: Tensors) -> None:
-        """PEFT saves the base's head and embedding beside LoRA on the head, whether they changed or not."""
-        if ".lora_embedding_" in key:
-            raise AdapterError(f"{key} is LoRA on an embedding, which jaxmm does not implement.")
-        name = self._base_names.get(
-            self._family.respell(key.removeprefix(PREFIX).replace(".base_layer.", "."))
+    def _share_with_head(self, embedding: Change, head: Change, outline: Outline) -> None:
+        """What a tied head takes from the embedding without saving anything of its own."""
+        if head.trained_rows is None:
+            head.trained_rows = embedding.trained_rows
+        if outline.config.keeps_tie and embedding.low_rank and not head.low_rank:
+            if outline.config.use_dora:
+                raise AdapterError(
+                    "it sets ensure_weight_tying with DoRA, but holds no weights for the head."
+                )
+            head.low_rank = embedding.low_rank
+
+    def _add_dora(self, change: Change, name: str, magnitude: np.ndarray, *, axis: int) -> None:
+        """Each output is rescaled so that the weights along `axis` have the trained length."""
+        updated = change.applied_to(self.base.read(name) if change.replacement is None else None)
+        norms = np.linalg.norm(updated.reshape(len(updated), -1), axis=axis, keepdims=True)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            change.scale = _finite(f"DoRA's scale for {name}", magnitude.reshape(norms.shape) / norms)
+
+    def _equals_base(self, name: str, tensor: np.ndarray) -> bool:
+        return tensor.shape == self.base.places[name].shape and np.array_equal(
+            tensor.astype(np.float32, copy=False), self.base.read(name).astype(np.float32, copy=False)
         )
-        if name is None:
-            raise AdapterError(f"{key} fits nowhere in this model.")
-        if not np.array_equal(tensors.read(key).astype(np.float32), self._base.read(name).astype(np.float32)):
-            raise AdapterError(f"{key} replaces the base model's {name}, which jaxmm does not implement.")
+
+
+def _finite(name: str, tensor: np.ndarray) -> np.ndarray:
+    if not np.isfinite(tensor).all():
+        raise AdapterError(
+            f"{name} holds NaN or infinite weights. Use a checkpoint from before they appeared."
+        )
+    return tensor
+
+
+def _read(outline: Outline, key: str) -> np.ndarray:
+    return _finite(key, outline.tensors.read(key).astype(np.float32, copy=False))
+
+
+def _is_untrained(change: Change) -> bool:
+    return (
+        change.replacement is None
+        and change.trained_rows is None
+        and not (change.low_rank and change.low_rank.a.any() and change.low_rank.b.any())
+        and (change.scale is None or np.allclose(change.scale, 1, rtol=0, atol=1e-5))
+        and (change.offset is None or not change.offset.any())
+    )

@@ -7,6 +7,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxmm.layers.routing import Routing, own_rows
+
+# The mesh axis of tensor parallelism. A layer with `sharded=True` runs inside a shard_map over it.
+AXIS = "shards"
+
 # Under the names that Hugging Face configs use.
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -15,6 +20,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_new": partial(jax.nn.gelu, approximate=True),
     "gelu_pytorch_tanh": partial(jax.nn.gelu, approximate=True),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
 }
 
 
@@ -26,24 +32,48 @@ def activate(name: str, x: jax.Array) -> jax.Array:
     return ACTIVATIONS[name](x.astype(jnp.float32)).astype(x.dtype)
 
 
+class Adaptable(nnx.Module):
+    """A layer that adapters may change row by row."""
+
+    def __init__(self) -> None:
+        # Arrays with a row for each slot, by role. Set inside a trace only: they are no base weights.
+        self.banks: dict[str, jax.Array] = nnx.data({})
+
+
 class Embedding(nnx.Module):
-    def __init__(self, rows: int, width: int) -> None:
-        self.weight = abstract_weight(rows, width)
+    """A table that a checkpoint may store in several `parts`, one below the other."""
+
+    def __init__(self, rows: int | tuple[int, ...], width: int, *, sharded: bool = False) -> None:
+        self.parts = (rows,) if isinstance(rows, int) else rows
+        self.weight = abstract_weight(sum(self.parts), width)
+        self.sharded = sharded
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         """ids [tokens] -> [tokens, width]."""
-        return self.weight[...][ids]
+        table = self.weight[...]
+        if not self.sharded:
+            return table[ids]
+        own = table.at[ids - jax.lax.axis_index(AXIS) * len(table)]
+        return jax.lax.psum(own.get(mode="fill", fill_value=0, wrap_negative_indices=False), AXIS)
 
 
-class RMSNorm(nnx.Module):
-    def __init__(self, width: int, epsilon: float) -> None:
+class RMSNorm(Adaptable):
+    """Multiplies by `offset` + weight. If `sharded`, each device holds a slice of the normalised axis."""
+
+    def __init__(self, width: int, epsilon: float, *, offset: float = 0, sharded: bool = False) -> None:
+        super().__init__()
         self.weight = abstract_weight(width)
-        self.epsilon = epsilon
+        self.epsilon, self.offset, self.sharded = epsilon, offset, sharded
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + self.epsilon)
-        return (wide * self.weight[...]).astype(x.dtype)
+    def __call__(self, x: jax.Array, routing: Routing | None = None) -> jax.Array:
+        """A tower needs no `routing`: it runs one adapter at a time, whose norms take the base's places."""
+        wide, weight = x.astype(jnp.float32), self.weight[...].astype(jnp.float32) + self.offset
+        if routing and "weight" in self.banks:
+            weight += own_rows(self.banks["weight"], routing)
+        power = jnp.square(wide).mean(axis=-1, keepdims=True)
+        if self.sharded:
+            power = jax.lax.pmean(power, AXIS)
+        return (wide * jax.lax.rsqrt(power + self.epsilon) * weight).astype(x.dtype)
 
 
 class LayerNorm(nnx.Module):
@@ -53,5 +83,7 @@ class LayerNorm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = jax.nn.standardize(x.astype(jnp.float32), epsilon=self.epsilon, algorithm="stable")
+        wide = x.astype(jnp.float32)
+        wide -= wide.mean(axis=-1, keepdims=True)
+        wide *= jax.lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + self.epsilon)
         return (wide * self.weight[...] + self.bias[...]).astype(x.dtype)

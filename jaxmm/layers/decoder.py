@@ -1,115 +1,86 @@
 """The decoder that every family shares, over a ragged batch and a paged KV pool."""
 
-from dataclasses import dataclass, field
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxmm.layers.basic import Embedding, RMSNorm, activate
-from jaxmm.layers.linear import Linear, Routing
-from jaxmm.layers.rotary import rotate
-from pallas_kernels import Backend
-from pallas_kernels.paged_attention import paged_attention
+from jaxmm.layers.attention import Attention, LatentAttention, StepContext
+from jaxmm.layers.basic import AXIS, Embedding, RMSNorm, activate
+from jaxmm.layers.config import DecoderConfig
+from jaxmm.layers.linear import Linear
+from jaxmm.layers.routing import Routing
 
 
-@dataclass(frozen=True, kw_only=True)
-class DecoderConfig:
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    max_positions: int
-    rotary_frequencies: tuple[float, ...]
-    norm_epsilon: float
-    activation: str
-    attention_bias: bool
-    mlp_bias: bool
-
-    @property
-    def group_size(self) -> int:
-        return self.num_heads // self.num_kv_heads
-
-    def pool_shape(self, num_pages: int, page_size: int) -> tuple[int, ...]:
-        """One layer's pool. A head's page is contiguous, since kernels copy it whole."""
-        return (num_pages, 2, self.num_kv_heads, page_size, self.head_dim)
+def _norm(config: DecoderConfig) -> RMSNorm:
+    return RMSNorm(config.hidden_size, config.norm_epsilon, offset=config.norm_offset)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, kw_only=True)
-class StepContext:
-    """What a step works out once for all its layers."""
-
-    routing: Routing
-    rotation: tuple[jax.Array, jax.Array]
-    pages: jax.Array  # [tokens], where each token's key and value go; past the pool for padding
-    page_offsets: jax.Array  # [tokens]
-    attention_plan: Any
-    attention_backend: Backend = field(metadata={"static": True})
-
-
-class Attention(nnx.Module):
-    def __init__(self, config: DecoderConfig) -> None:
-        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        self.head_dim = config.head_dim
-        self.qkv = Linear(config.hidden_size, queries, keys, keys, bias=config.attention_bias)
-        self.out = Linear(queries, config.hidden_size, bias=config.attention_bias)
-
-    def __call__(self, x: jax.Array, pool: jax.Array, step: StepContext) -> tuple[jax.Array, jax.Array]:
-        """x [tokens, hidden] -> the same shape, and the pool with this step's keys and values."""
-        q, k, v = (part.reshape(len(x), -1, self.head_dim) for part in self.qkv.split(x, step.routing))
-        q, k = rotate(q, *step.rotation), rotate(k, *step.rotation)
-        # Indexing every axis but the last keeps XLA from transposing, and so copying, the pool.
-        places = (
-            step.pages[:, None, None],
-            jnp.arange(2)[:, None],
-            jnp.arange(k.shape[1]),
-            step.page_offsets[:, None, None],
-        )
-        pool = pool.at[places].set(jnp.stack([k, v], axis=1), mode="drop")
-        attended = paged_attention(
-            q, pool, step.attention_plan, scale=self.head_dim**-0.5, backend=step.attention_backend
-        )
-        return self.out(attended.reshape(len(x), -1), step.routing), pool
+def _scaled(x: jax.Array, scale: float) -> jax.Array:
+    return x if scale == 1 else (x.astype(jnp.float32) * scale).astype(x.dtype)
 
 
 class GatedMLP(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
         width = config.intermediate_size
-        self.activation = config.activation
+        self.activation, self.gate_first = config.activation, config.gate_first
         self.gate_up = Linear(config.hidden_size, width, width, bias=config.mlp_bias)
-        self.down = Linear(width, config.hidden_size, bias=config.mlp_bias)
+        self.down = Linear(width, config.hidden_size, bias=config.mlp_bias, sharded=config.shards > 1)
 
     def __call__(self, x: jax.Array, routing: Routing) -> jax.Array:
-        gate, up = self.gate_up.split(x, routing)
+        gate, up = self.gate_up.split(x, routing)[:: 1 if self.gate_first else -1]
         return self.down(activate(self.activation, gate) * up, routing)
 
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, config: DecoderConfig) -> None:
-        self.attention_norm = RMSNorm(config.hidden_size, config.norm_epsilon)
-        self.attention = Attention(config)
-        self.mlp_norm = RMSNorm(config.hidden_size, config.norm_epsilon)
+    def __init__(self, config: DecoderConfig, layer: int) -> None:
+        self.residual_scale = config.residual_scale
+        self.attention_norm = _norm(config) if config.norm_before else None
+        self.attention = (LatentAttention if config.latent else Attention)(config, layer)
+        self.attention_out_norm = _norm(config) if config.norm_after else None
+        self.mlp_norm = _norm(config) if config.norm_before else None
         self.mlp = GatedMLP(config)
+        self.mlp_out_norm = _norm(config) if config.norm_after else None
 
     @jax.jit  # Layers are unrolled, since a scan copies weights and pools; this traces only one of them.
     def __call__(self, x: jax.Array, pool: jax.Array, step: StepContext) -> tuple[jax.Array, jax.Array]:
-        attended, pool = self.attention(self.attention_norm(x), pool, step)
-        x += attended
-        return x + self.mlp(self.mlp_norm(x), step.routing), pool
+        def normed(norm: RMSNorm | None, x: jax.Array) -> jax.Array:
+            return norm(x, step.routing) if norm else x
+
+        attended, pool = self.attention(normed(self.attention_norm, x), pool, step)
+        x += _scaled(normed(self.attention_out_norm, attended), self.residual_scale)
+        mixed = self.mlp(normed(self.mlp_norm, x), step.routing)
+        return x + _scaled(normed(self.mlp_out_norm, mixed), self.residual_scale), pool
+
+
+class Head(Linear):
+    """Under tensor parallelism, each device holds a slice of the vocabulary, which is padded to fit."""
+
+    def __init__(self, config: DecoderConfig, *, bias: bool = False) -> None:
+        super().__init__(config.hidden_size, -(-config.vocab_size // config.shards), bias=bias)
+        self.vocab_size, self.shards = config.vocab_size, config.shards
+        self.scale, self.soft_cap = config.logit_scale, config.logit_soft_cap
+
+    def __call__(self, x: jax.Array, routing: Routing) -> jax.Array:
+        """Final hidden states [rows, hidden] -> float32 logits [rows, vocab]."""
+        logits = super().__call__(_scaled(x, self.scale), routing)
+        if self.shards > 1:
+            logits = jax.lax.all_gather(logits, AXIS, axis=1, tiled=True)[:, : self.vocab_size]
+        logits = logits.astype(jnp.float32)
+        return jnp.tanh(logits / self.soft_cap) * self.soft_cap if self.soft_cap else logits
 
 
 class Decoder(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
         self.config = config
-        self.embedding = Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nnx.List([DecoderLayer(config) for _ in range(config.num_layers)])
-        self.norm = RMSNorm(config.hidden_size, config.norm_epsilon)
-        self.head = Linear(config.hidden_size, config.vocab_size)
+        tables = tuple(filter(None, (config.vocab_size, config.extra_embedding_rows)))
+        rows = tables if config.shards == 1 else -(-config.embedding_rows // config.shards)
+        self.embedding = Embedding(rows, config.hidden_size, sharded=config.shards > 1)
+        self.layers = nnx.List([DecoderLayer(config, layer) for layer in range(config.num_layers)])
+        self.norm = _norm(config)
+        self.head = Head(config)
+
+    def embed(self, token_ids: jax.Array) -> jax.Array:
+        return _scaled(self.embedding(token_ids), self.config.embedding_scale)
 
     def __call__(
         self, x: jax.Array, pools: list[jax.Array], step: StepContext
@@ -119,4 +90,4 @@ class Decoder(nnx.Module):
         for layer, pool in zip(self.layers, pools, strict=True):
             x, pool = layer(x, pool, step)
             updated.append(pool)
-        return self.norm(x), updated
+        return self.norm(x, step.routing), updated

@@ -20,11 +20,17 @@ def llama3_frequencies(
     return ((1 - kept) * frequencies / factor + kept * frequencies).astype(np.float32)
 
 
-def rotation(positions: jax.Array, frequencies: tuple[float, ...]) -> tuple[jax.Array, jax.Array]:
-    """positions [tokens] -> cosines and sines [tokens, 1, head_dim / 2]."""
-    angles = positions.astype(jnp.float32)[:, None, None] * jnp.asarray(frequencies, jnp.float32)
+def rotation(
+    positions: jax.Array, frequencies: tuple[float, ...], axes: tuple[int, ...] = (), amplitude: float = 1
+) -> tuple[jax.Array, jax.Array]:
+    """positions [axes, tokens] -> cosines and sines [tokens, 1, head_dim / 2].
+
+    `axes` gives the axis of `positions` that each frequency follows; by default the first.
+    """
+    followed = positions[np.array(axes or (0,))].T.astype(jnp.float32)
+    angles = followed[:, None] * jnp.asarray(frequencies, jnp.float32)
     # Without the barrier XLA recomputes these inside every layer.
-    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    return jax.lax.optimization_barrier((amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)))
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

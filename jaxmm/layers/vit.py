@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxmm.layers.basic import LayerNorm, activate
-from jaxmm.layers.linear import Linear, Routing
+from jaxmm.layers.linear import Linear
+from jaxmm.layers.routing import Routing
 
 TowerAttention = Literal["xla", "cudnn"]
 

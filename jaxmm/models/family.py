@@ -5,25 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 from flax import nnx
 
 from jaxmm.inputs.prompt import ImageProcessor
 from jaxmm.layers.decoder import Decoder
-from jaxmm.layers.linear import Linear, Routing
-from jaxmm.layers.vit import TowerAttention, ViTConfig
+from jaxmm.layers.linear import Linear
+from jaxmm.models.tower import Tower
 
-
-class Tower(nnx.Module):
-    """A vision encoder with its connector."""
-
-    config: ViTConfig
-    crop_shape: tuple[int, ...]
-    patches_per_crop: int
-
-    def __call__(self, pixels: jax.Array, routing: Routing, attention: TowerAttention) -> jax.Array:
-        """pixels [crops, *crop_shape] -> features [crops, features_per_crop, decoder width]."""
-        raise NotImplementedError
+EMBEDDING, HEAD = "decoder.embedding", "decoder.head"
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 class Model(nnx.Module):
@@ -33,27 +23,39 @@ class Model(nnx.Module):
         self.tied_head = tied_head
 
 
-def modules(model: Model) -> dict[str, nnx.Module]:
+def modules(root: nnx.Module) -> dict[str, Any]:
     """Every module by its path, such as "decoder.layers.0.attention.qkv"."""
-    return {".".join(map(str, path)): module for path, module in nnx.iter_modules(model)}
+    return {".".join(map(str, path)): module for path, module in nnx.iter_modules(root)}
 
 
 def linears(model: Model) -> dict[str, Linear]:
     return {path: module for path, module in modules(model).items() if isinstance(module, Linear)}
 
 
+def parameters(module: nnx.Module) -> dict[str, nnx.Param]:
+    """A module's own parameters by kind, such as "weight"."""
+    return {kind: value for kind, value in vars(module).items() if isinstance(value, nnx.Param)}
+
+
+def in_tower(path: str) -> bool:
+    return path.partition(".")[0] == "tower"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     build: Callable[[dict[str, Any]], Model]
-    # Our module's path -> the checkpoint's modules that it fuses, in order. "{}" is a layer's number.
+    # Our module's path -> the checkpoint's modules that it fuses, in order; one may stand for all the parts.
+    # "{}" is a layer's number. For tensors with no ".weight", a parameter's path -> their whole names.
     names: Mapping[str, tuple[str, ...]]
     # Other spellings of a prefix -> the one in `names`. The first that matches applies.
     spellings: Mapping[str, str]
     make_image_processor: Callable[[dict, dict, dict], ImageProcessor] | None = None
 
-    def source_modules(self, path: str) -> tuple[str, ...]:
-        numbers = re.findall(r"(?<=\.)\d+(?=\.)", path)
-        return tuple(name.format(*numbers) for name in self.names[re.sub(r"\.\d+\.", ".{}.", path)])
+    def source_tensors(self, path: str, kind: str) -> tuple[str, ...]:
+        """The checkpoint's tensors that, one below the other, make a module's parameter."""
+        numbers, pattern = _NUMBER.findall(f"{path}."), _NUMBER.sub("{}", f"{path}.")
+        names = self.names.get(pattern + kind) or [f"{name}.{kind}" for name in self.names[pattern[:-1]]]
+        return tuple(name.format(*numbers) for name in names)
 
     def respell(self, name: str) -> str:
         for other, ours in self.spellings.items():

@@ -1,12 +1,27 @@
-"""Llama, and models that use its architecture, such as SmolLM2."""
+"""Llama, and models that use its architecture, such as SmolLM2. Other decoders are read as changes to it."""
 
+import math
 from typing import Any
 
+import numpy as np
+
 from jaxmm.layers.basic import ACTIVATIONS
-from jaxmm.layers.decoder import Decoder, DecoderConfig
+from jaxmm.layers.config import DecoderConfig
+from jaxmm.layers.decoder import Decoder
 from jaxmm.layers.rotary import llama3_frequencies, plain_frequencies
 from jaxmm.models.family import Family, Model, layer_names
 from jaxmm.models.settings import Settings
+
+HEADLESS_SPELLINGS = {name: f"model.{name}" for name in ("layers.", "embed_tokens.", "norm.")}
+ROPE_TYPES = ("default", "linear", "llama3", "longrope")
+LAYER_NAMES = {
+    "attention_norm": ("input_layernorm",),
+    "attention.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attention.out": ("self_attn.o_proj",),
+    "mlp_norm": ("post_attention_layernorm",),
+    "mlp.gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "mlp.down": ("mlp.down_proj",),
+}
 
 
 def decoder_config(settings: Settings) -> DecoderConfig:
@@ -16,7 +31,7 @@ def decoder_config(settings: Settings) -> DecoderConfig:
     if num_heads % num_kv_heads:
         raise settings.error("num_key_value_heads", f"it must divide the {num_heads} attention heads")
     head_dim = settings.size("head_dim", hidden_size // num_heads)
-    max_positions = settings.size("max_position_embeddings", 2048)
+    frequencies, amplitude, max_positions = _rotary(settings, head_dim)
     return DecoderConfig(
         vocab_size=settings.size("vocab_size", 32000),
         hidden_size=hidden_size,
@@ -26,23 +41,30 @@ def decoder_config(settings: Settings) -> DecoderConfig:
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
         max_positions=max_positions,
-        rotary_frequencies=_rotary_frequencies(settings, head_dim, max_positions),
+        rotary_frequencies=tuple(frequencies.tolist()),
+        rotary_amplitude=amplitude,
         norm_epsilon=settings.number("rms_norm_eps", 1e-6),
         activation=settings.choice("hidden_act", "silu", ACTIVATIONS),
-        attention_bias=settings.flag("attention_bias", False),
+        qkv_bias=settings.flag("attention_bias", False),
+        out_bias=settings.flag("attention_bias", False),
         mlp_bias=settings.flag("mlp_bias", False),
     )
 
 
-def _rotary_frequencies(settings: Settings, head_dim: int, max_positions: int) -> tuple[float, ...]:
-    # transformers 5 moved rope_theta and rope_scaling into rope_parameters, and reads both spellings.
-    rope = settings.section("rope_scaling" if "rope_scaling" in settings else "rope_parameters")
+def rope_settings(settings: Settings) -> Settings:
+    """transformers 5 moved rope_theta and rope_scaling into rope_parameters, and reads both spellings."""
+    return settings.section("rope_scaling" if "rope_scaling" in settings else "rope_parameters")
+
+
+def _rotary(settings: Settings, head_dim: int) -> tuple[np.ndarray, float, int]:
+    """The frequencies [head_dim / 2], the amplitude, and the number of positions for which they hold."""
+    rope, max_positions = rope_settings(settings), settings.size("max_position_embeddings", 2048)
     settings.require(partial_rotary_factor=1)
     rope.require(partial_rotary_factor=1)
     frequencies = plain_frequencies(head_dim, rope.number("rope_theta", settings.number("rope_theta", 1e4)))
-    kind = rope.choice(
-        "rope_type" if "rope_type" in rope else "type", "default", ("default", "linear", "llama3")
-    )
+    kind = rope.choice("rope_type" if "rope_type" in rope else "type", "default", ROPE_TYPES)
+    name = "original_max_position_embeddings"
+    trained_length, amplitude = settings.size(name, rope.size(name, max_positions)), 1.0
     if kind == "linear":
         frequencies = frequencies / rope.number("factor")
     elif kind == "llama3":
@@ -51,21 +73,32 @@ def _rotary_frequencies(settings: Settings, head_dim: int, max_positions: int) -
             factor=rope.number("factor"),
             low=rope.number("low_freq_factor"),
             high=rope.number("high_freq_factor"),
-            trained_length=rope.size("original_max_position_embeddings", max_positions),
+            trained_length=trained_length,
         )
-    return tuple(frequencies.tolist())
+    elif kind == "longrope":
+        short, long = (
+            rope.items(name, head_dim // 2, lambda x: type(x) in (int, float) and x > 0, "positive numbers")
+            for name in ("short_factor", "long_factor")
+        )
+        frequencies = frequencies / np.array(short, np.float32)
+        factor = max(1, rope.number("factor", max_positions / trained_length))
+        amplitude = rope.number("attention_factor", math.sqrt(1 + math.log(factor, max(2, trained_length))))
+        if short != long:  # transformers then changes frequencies midway, so cached keys would be wrong
+            max_positions = min(max_positions, trained_length)
+    return frequencies, amplitude, max_positions
 
 
-def decoder_names(prefix: str) -> dict[str, tuple[str, ...]]:
-    """The name map of a Llama decoder stored under `prefix`."""
-    layer = {
-        "attention_norm": ("input_layernorm",),
-        "attention.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-        "attention.out": ("self_attn.o_proj",),
-        "mlp_norm": ("post_attention_layernorm",),
-        "mlp.gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-        "mlp.down": ("mlp.down_proj",),
-    }
+def windows(settings: Settings, default: list[bool], window: int | None) -> tuple[int | None, ...]:
+    """Each layer's window, from `layer_types` or else from `default`, which says whether a layer slides."""
+    if "layer_types" in settings:
+        kinds = ["full_attention", *(["sliding_attention"] if window else [])]
+        types = settings.items("layer_types", len(default), kinds.__contains__, f"of {' or '.join(kinds)}")
+        default = [kind == "sliding_attention" for kind in types]
+    return tuple(window if slides else None for slides in default)
+
+
+def decoder_names(prefix: str, layer: dict[str, Any] = LAYER_NAMES) -> dict[str, tuple[str, ...]]:
+    """The name map of a decoder stored under `prefix`."""
     return {
         "decoder.embedding": (f"{prefix}.embed_tokens",),
         **layer_names("decoder.layers", f"{prefix}.layers", layer),
@@ -79,8 +112,4 @@ def _build(config: dict[str, Any]) -> Model:
     return Model(Decoder(decoder_config(settings)), tied_head=settings.flag("tie_word_embeddings", False))
 
 
-FAMILY = Family(
-    build=_build,
-    names=decoder_names("model"),
-    spellings={name: f"model.{name}" for name in ("layers.", "embed_tokens.", "norm.")},  # saved headless
-)
+FAMILY = Family(build=_build, names=decoder_names("model"), spellings=HEADLESS_SPELLINGS)

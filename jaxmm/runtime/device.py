@@ -1,4 +1,4 @@
-"""Starting JAX: its memory share, its compilation cache, and the device."""
+"""Starting JAX: its memory share, its compilation cache, and the devices."""
 
 import logging
 import os
@@ -18,18 +18,18 @@ def memory_share() -> float | None:
     return next((float(os.environ[name]) for name in MEMORY_SHARE_VARIABLES if os.environ.get(name)), None)
 
 
-def start_device(gpu_memory_utilization: float) -> Any:
+def start_devices(gpu_memory_utilization: float) -> list[Any]:
     if memory_share() is None:
         # JAX reads this when it first touches the GPU, and would otherwise stop at 75%.
         os.environ[MEMORY_SHARE_VARIABLES[0]] = str(gpu_memory_utilization)
     _enable_compilation_cache()
-    device = jax.local_devices()[0]
-    if device.platform == "cpu" and jax.config.values["jax_platforms"] != "cpu" and _has_nvidia_gpu():
+    devices = jax.local_devices()
+    if devices[0].platform == "cpu" and jax.config.values["jax_platforms"] != "cpu" and _has_nvidia_gpu():
         logger.warning(
             "This machine has an NVIDIA GPU that JAX cannot use, so jaxmm runs on the CPU. "
             "Install jaxmm's cuda13 extra, or cuda12 for drivers before 580."
         )
-    return device
+    return devices
 
 
 def _has_nvidia_gpu() -> bool:

@@ -1,50 +1,92 @@
-"""Running the tower in crop buckets, behind a cache keyed by pixels and by the adapter's tower weights."""
+"""Running the tower in buckets, behind a cache keyed by pixels and by the adapter's tower weights."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 
 import numpy as np
 
 from jaxmm.inputs.prompt import ProcessedImage
-from jaxmm.runtime.packing import buckets
-from jaxmm.runtime.programs import Programs
+from jaxmm.models.tower import Tower, TowerInputs
+from jaxmm.runtime.programs import Call, Programs
+from jaxmm.runtime.slots import AdapterSlots
+from jaxmm.runtime.step import run_tower
+from jaxmm.runtime.weights import Flat
 from jaxmm.scheduling.sequence import NO_SLOT, Sequence
 
 CACHE_BYTES = 512 * 2**20
+
+Key = tuple[bytes, bytes | None]
 
 
 class ImageFeatures:
     """Features stay on the host, so they never compete with the KV pool or hold up admission."""
 
-    def __init__(self, programs: Programs, max_crops: int) -> None:
-        self._programs = programs
-        self._cache: OrderedDict[tuple[bytes, bytes | None], np.ndarray] = OrderedDict()
+    def __init__(
+        self,
+        tower: Tower,
+        weights: Flat,
+        programs: Programs,
+        slots: AdapterSlots,
+        buckets: list[int],
+        devices: int,
+    ) -> None:
+        self.tower = tower
+        self._weights, self._programs, self._slots = weights, programs, slots
+        self._buckets, self._devices = buckets, devices
+        self._cache: OrderedDict[Key, np.ndarray] = OrderedDict()
         self._cached_bytes = 0
-        self.buckets = buckets(1, max_crops) if max_crops else []
         self.encoded = self.hits = 0
 
-    def get(self, image: ProcessedImage, sequence: Sequence) -> np.ndarray:
-        """[features, hidden] under the sequence's adapter, which must be in its slot."""
-        tower_key = sequence.adapter.tower_key if sequence.adapter else None
-        key = (image.key, tower_key)
-        if key in self._cache:
-            self._cache.move_to_end(key)
-            self.hits += 1
-            return self._cache[key]
-        features = self._encode(image.pixels, sequence.slot if tower_key else NO_SLOT)
-        self.encoded += 1
-        # Evicting first keeps even an outsize image for its sequence's next chunk.
-        while self._cache and self._cached_bytes + features.nbytes > CACHE_BYTES:
-            self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
-        self._cache[key] = features
-        self._cached_bytes += features.nbytes
-        return features
+    def warmup(self) -> None:
+        for bucket in self._buckets:
+            self._programs.compile(*self._call([self.tower.blank_inputs(bucket)], NO_SLOT))
 
-    def _encode(self, pixels: np.ndarray, slot: int) -> np.ndarray:
-        # The buckets include 1, so any number of crops splits into full ones and none is padded.
-        pieces = []
-        while len(pixels):
-            crops = max(bucket for bucket in self.buckets if bucket <= len(pixels))
-            pieces.append(self._programs.tower(pixels[:crops], slot))
-            pixels = pixels[crops:]
-        features = np.concatenate([np.asarray(piece) for piece in pieces])
-        return features.reshape(-1, features.shape[-1])
+    def get(self, wanted: list[tuple[ProcessedImage, Sequence]]) -> list[np.ndarray]:
+        """Each image's [features, hidden] under its sequence's adapter, which must be in its slot."""
+        keys = [(image.key, sequence.adapter and sequence.adapter.tower_key) for image, sequence in wanted]
+        missing = {
+            key: (image, sequence.slot if key[1] else NO_SLOT)
+            for key, (image, sequence) in zip(keys, wanted, strict=True)
+            if key not in self._cache
+        }
+        for key, features in self._encode(missing).items():
+            self._cache[key] = features
+            self._cached_bytes += features.nbytes
+        self.encoded += len(missing)
+        self.hits += len(keys) - len(missing)
+        for key in keys:
+            self._cache.move_to_end(key)
+        # This step's images stay for their sequences' next chunks, however large they are.
+        while self._cached_bytes > CACHE_BYTES and len(self._cache) > len(set(keys)):
+            self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
+        return [self._cache[key] for key in keys]
+
+    def _encode(self, images: dict[Key, tuple[ProcessedImage, int]]) -> dict[Key, np.ndarray]:
+        """Calls of one bucket and adapter run side by side, one on each device."""
+        calls = {
+            key: list(self.tower.calls(image, self._buckets, self._devices))
+            for key, (image, _) in images.items()
+        }
+        alike = defaultdict(list)
+        for key, (_, slot) in images.items():
+            for inputs in calls[key]:
+                alike[slot, len(inputs["pixels"])].append(inputs)
+        outputs = {}
+        for (slot, _), group in alike.items():
+            for first in range(0, len(group), self._devices):
+                together = group[first : first + self._devices]
+                _, features = self._programs.run(*self._call(together, slot))
+                outputs |= zip(map(id, together), np.split(np.asarray(features), self._devices), strict=False)
+        return {
+            key: self.tower.join(image, [outputs[id(inputs)] for inputs in calls[key]])
+            for key, (image, _) in images.items()
+        }
+
+    def _call(self, calls: list[TowerInputs], slot: int) -> tuple[tuple[str, str], Call]:
+        bucket = len(calls[0]["pixels"])
+        calls = calls + calls[:1] * (self._devices - len(calls))
+        inputs = {name: np.concatenate([each[name] for each in calls]) for name in calls[0]}
+        weights = (
+            self._weights if slot == NO_SLOT else self._weights.replacing(self._slots.tenants[slot].tower)
+        )
+        call = Call(run_tower, weights, self._slots.banks["tower"], None, np.array(slot, np.int32), (inputs,))
+        return ("tower", f"{bucket} {self.tower.unit}"), call

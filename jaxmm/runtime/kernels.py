@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmm.errors import JaxmmError
-from jaxmm.layers.decoder import DecoderConfig
-from jaxmm.layers.linear import Linear, MixedRouting
+from jaxmm.layers.config import DecoderConfig
+from jaxmm.layers.linear import Linear
+from jaxmm.layers.routing import MixedRouting
 from jaxmm.layers.vit import TowerAttention, full_attention
-from jaxmm.models.family import Model, Tower
+from jaxmm.models.family import Model
+from jaxmm.models.tower import Tower
 from jaxmm.scheduling.sequence import PAGE_SIZE
 from pallas_kernels import Backend
 from pallas_kernels.lora import Bank, Segments
@@ -139,7 +141,7 @@ def _attention_case(config: DecoderConfig, backend: Backend) -> jax.Array:
     @jax.jit
     def run(queries: jax.Array, pool: jax.Array, batch: RaggedBatch) -> jax.Array:
         plan = plan_attention(batch, num_tokens=128, group_size=config.group_size, backend=backend)
-        return paged_attention(queries, pool, plan, scale=config.head_dim**-0.5, backend=backend)
+        return paged_attention(queries, pool, plan, spec=config.attention_spec(0), backend=backend)
 
     pool = _normal(1, *config.pool_shape(128, PAGE_SIZE))
     return run(_normal(2, 128, config.num_heads, config.head_dim), pool, batch)
@@ -151,6 +153,7 @@ def _lora_case(in_features: int, parts: tuple[int, ...], rank: int, backend: Bac
     bank = Bank(
         _normal(0, 2, len(parts) * rank, in_features, scale=in_features**-0.5),
         _normal(1, 2, rank, sum(parts), scale=rank**-0.5),
+        jnp.ones(2, jnp.int32),
     )
 
     @jax.jit

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 
-from jaxmm.adapters.banks import bank_values
+from jaxmm.adapters.adapter import Needs
+from jaxmm.adapters.banks import BankLayout, padded_rank
 from jaxmm.errors import InputError
-from jaxmm.models.family import Model, linears
+from jaxmm.models.family import Model, linears, modules
 from jaxmm.options import Options
 from jaxmm.runtime.device import memory_share
 from jaxmm.scheduling.sequence import PAGE_SIZE, pages_for
@@ -20,15 +22,23 @@ logger = logging.getLogger(__name__)
 
 # A CPU's memory is shared with everything else, so the pool takes more only for one whole sequence.
 CPU_POOL_BYTES = 2**30
+# Beside those in slots, so many may be on their way to the device.
+STAGED_ADAPTERS = 2
+MIN_PLANNED_RANK = 16
 
 
 class MemoryPlan(NamedTuple):
+    """Sizes in bytes are for one device."""
+
     dtype: np.dtype
     num_pages: int
     page_bytes: int  # over all layers
-    bank_bytes: int  # the most that the banks may grow to
+    adapter_bytes: int  # the most that adapters may grow to
     max_model_len: int
-    max_crops: int  # in one tower call
+    max_num_seqs: int
+    max_loras: int
+    step_tokens: int
+    tower_buckets: list[int]
 
 
 def free_bytes(device: Any, utilization: float) -> int:
@@ -39,27 +49,55 @@ def free_bytes(device: Any, utilization: float) -> int:
     return int(limit - stats["bytes_in_use"])
 
 
-def plan_memory(model: Model, options: Options, *, free: int, on_cpu: bool, lora_rank: int) -> MemoryPlan:
-    """Plan for an abstract model, leaving room for banks of `lora_rank` on every linear layer."""
-    config = model.decoder.config
+def adapter_bytes(
+    shares: Mapping[str, Any],
+    layout: BankLayout,
+    needs: Sequence[Needs],
+    slots: int,
+    dtype: np.dtype,
+    shards: int,
+) -> int:
+    """The banks, and the whole tensors of the adapters that have the most of them."""
+    largest = sorted((each.whole_values for each in needs), reverse=True)[: slots + STAGED_ADAPTERS]
+    return (
+        layout.slot_bytes(shares, dtype) * (slots + STAGED_ADAPTERS) + sum(largest) * dtype.itemsize // shards
+    )
+
+
+def plan_memory(
+    model: Model,
+    options: Options,
+    *,
+    free: int,
+    on_cpu: bool,
+    needs: Sequence[Needs] = (),
+    max_image_features: int | None = None,
+) -> MemoryPlan:
+    """Plan for one device's abstract share of a model, leaving room for later LoRA on every linear layer."""
+    config, step_tokens = model.decoder.config, options.step_tokens(on_cpu)
     max_model_len = options.max_model_len or config.max_positions
     if max_model_len > config.max_positions:
         raise InputError(
             f"max_model_len is {max_model_len}, but this model has {config.max_positions} positions."
         )
-    max_crops = max(1, options.step_tokens(on_cpu) // model.tower.patches_per_crop) if model.tower else 0
+    largest_image = min(max_model_len, max_image_features or max_model_len)
+    tower_buckets = model.tower.buckets(step_tokens, largest_image) if model.tower else []
     weights = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(model))
-    weights -= model.tied_head * config.vocab_size * config.hidden_size
-    layers = linears(model)
-    banks = bank_values(layers, dict.fromkeys(layers, lora_rank), options.max_loras)
-    values = weights + banks
-    workspace = _workspace_bytes(model, options, on_cpu, max_crops)
+    weights -= model.tied_head * math.prod(model.decoder.head.weight.shape)
+    rank = options.max_lora_rank or max((max(each.ranks.values(), default=1) for each in needs), default=1)
+    layout = BankLayout(dict.fromkeys(linears(model), padded_rank(rank, MIN_PLANNED_RANK))).holding(needs, 1)
 
-    auto = "float32" if on_cpu and 4 * values + workspace + CPU_POOL_BYTES <= free else "bfloat16"
-    dtype = jnp.dtype(auto if options.dtype == "auto" else options.dtype)
+    def fixed_bytes(dtype: np.dtype) -> tuple[int, int]:
+        """All but the pool, and the adapters' part of that."""
+        adapters = adapter_bytes(modules(model), layout, needs, options.max_loras, dtype, config.shards)
+        workspace = _workspace_bytes(model, options, step_tokens, tower_buckets, dtype)
+        return weights * dtype.itemsize + adapters + workspace, adapters
+
+    fits = on_cpu and fixed_bytes(np.dtype(np.float32))[0] + CPU_POOL_BYTES <= free
+    dtype = jnp.dtype(("float32" if fits else "bfloat16") if options.dtype == "auto" else options.dtype)
     page_bytes = config.num_layers * math.prod(config.pool_shape(1, PAGE_SIZE)) * dtype.itemsize
     one_sequence = pages_for(max_model_len)
-    fixed = values * dtype.itemsize + workspace
+    fixed, adapters = fixed_bytes(dtype)
     if options.kv_cache_memory_bytes:
         num_pages = options.kv_cache_memory_bytes // page_bytes
         way_out = "Raise kv_cache_memory_bytes"
@@ -80,17 +118,29 @@ def plan_memory(model: Model, options: Options, *, free: int, on_cpu: bool, lora
             )
         logger.warning("max_model_len is lowered from %d to the %d tokens that fit.", max_model_len, tokens)
         max_model_len = tokens
-    bank_bytes = banks * dtype.itemsize + max(0, free - fixed - num_pages * page_bytes)
-    return MemoryPlan(dtype, num_pages, page_bytes, bank_bytes, max_model_len, max_crops)
+    return MemoryPlan(
+        dtype=dtype,
+        num_pages=num_pages,
+        page_bytes=page_bytes,
+        adapter_bytes=adapters + max(0, free - fixed - num_pages * page_bytes),
+        max_model_len=max_model_len,
+        max_num_seqs=options.max_num_seqs,
+        max_loras=options.max_loras,
+        step_tokens=step_tokens,
+        tower_buckets=tower_buckets,
+    )
 
 
-def _workspace_bytes(model: Model, options: Options, on_cpu: bool, max_crops: int) -> int:
-    """A generous estimate of the temporary memory of the largest step or tower call, all in float32."""
+def _workspace_bytes(
+    model: Model, options: Options, step_tokens: int, tower_buckets: list[int], dtype: np.dtype
+) -> int:
+    """A generous estimate of the temporary memory of the largest program, and the sampler's history."""
     config = model.decoder.config
-    values = options.step_tokens(on_cpu) * (4 * config.intermediate_size + 8 * config.hidden_size)
-    values += 8 * max(options.max_num_seqs, 64) * config.vocab_size
-    if tower := model.tower:
-        vit, patches = tower.config, tower.patches_per_crop
-        per_patch = 2 * vit.num_heads * patches + 2 * vit.intermediate_size + 8 * vit.hidden_size
-        values = max(values, max_crops * patches * per_patch)
-    return 4 * (values + options.max_num_seqs * config.vocab_size)
+    queries = config.num_heads * config.pool_shape(1, 1)[-1]
+    largest = 4 * max(
+        step_tokens * (4 * config.intermediate_size + 8 * config.hidden_size + 4 * queries),
+        8 * max(options.max_num_seqs, 64) * config.vocab_size,
+    )
+    if model.tower:
+        largest = max(largest, model.tower.workspace_bytes(tower_buckets[-1], dtype.itemsize))
+    return largest + 4 * options.max_num_seqs * config.vocab_size

@@ -1,106 +1,125 @@
-"""The model on the device, with its adapter banks and the programs compiled for both."""
+"""Compiling the programs of step.py for each bucket, on one device or on several."""
 
 import logging
+import math
 import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
-from jaxmm.adapters.adapter import Adapter, in_tower
-from jaxmm.adapters.banks import BankRanks, bank_values, ranks_to_hold, slot_shapes, slot_weights
-from jaxmm.errors import AdapterError
-from jaxmm.models.family import Model, linears
-from jaxmm.runtime.kernels import KernelChoice
-from jaxmm.runtime.memory import MemoryPlan
-from jaxmm.runtime.sampling import Scores
-from jaxmm.runtime.step import Banks, StepBatch, StepState, run_step, run_tower, score_prompt, write_row
-from pallas_kernels.lora import Bank
+from jaxmm.adapters.banks import Banks
+from jaxmm.layers.basic import AXIS
+from jaxmm.models.family import modules
+from jaxmm.runtime.kernels import KernelChoice, Kernels
+from jaxmm.runtime.step import run_tower
+from jaxmm.runtime.weights import Flat
 
 logger = logging.getLogger(__name__)
 
 
+class Call(NamedTuple):
+    """A program's arguments. The paths in `banks` start at the module."""
+
+    program: Callable[..., Any]
+    module: Flat
+    banks: Banks
+    state: Any
+    batch: Any  # small NumPy arrays, which travel as one
+    arrays: tuple[Any, ...]
+
+
+def _as_words(batch: Any) -> np.ndarray:
+    leaves = jax.tree.leaves(batch)
+    return np.concatenate([leaf if leaf.dtype == bool else leaf.view(np.int32) for leaf in leaves], axis=None)
+
+
+def _from_words(words: jax.Array, structure: Any, leaves: tuple[tuple[tuple[int, ...], Any], ...]) -> Any:
+    pieces = jnp.split(words, np.cumsum([math.prod(shape) for shape, _ in leaves[:-1]], dtype=int))
+    return structure.unflatten(
+        (piece != 0 if dtype == np.bool_ else piece.view(dtype)).reshape(shape)
+        for piece, (shape, dtype) in zip(pieces, leaves, strict=True)
+    )
+
+
+@partial(jax.jit, static_argnums=range(5), donate_argnames="state")
+def _run(
+    program: Callable[..., Any],
+    kernels: Kernels,
+    structure: Any,
+    batch_layout: tuple[Any, Any],
+    sharding: tuple[Any, tuple[PartitionSpec, ...]] | None,
+    weights: list[jax.Array],
+    banks: Banks,
+    state: Any,
+    words: jax.Array,
+    arrays: tuple[Any, ...],
+) -> Any:
+    def on_one_device(
+        weights: list[jax.Array], banks: Banks, state: Any, words: jax.Array, arrays: Any
+    ) -> Any:
+        module = jax.tree.unflatten(structure, weights)
+        for path, layer in modules(module).items():
+            if path in banks:
+                layer.banks = banks[path]
+        return program(module, state, _from_words(words, *batch_layout), *arrays, kernels=kernels)
+
+    arguments = (weights, banks, state, words, arrays)
+    if sharding is None:
+        return on_one_device(*arguments)
+    mesh, flat_specs = sharding
+    specs = jax.tree.structure(arguments).unflatten(flat_specs)
+    outputs = PartitionSpec()
+    if program is run_tower:  # data-parallel: each device has a call of its own
+        specs, outputs = (*specs[:-1], PartitionSpec(AXIS)), PartitionSpec(AXIS)
+    mapped = jax.shard_map(
+        on_one_device, mesh=mesh, in_specs=specs, out_specs=(specs[2], outputs), check_vma=False
+    )
+    return mapped(*arguments)
+
+
+def lower(call: Call, kernels: Kernels, mesh: Any, place: Callable[[Any], Any] = lambda tree: tree) -> Any:
+    """`place` may say where the arguments will be, to compile for a device that is not there."""
+    leaves, structure = jax.tree.flatten(call.batch)
+    layout = (structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
+    arguments = place((call.module.leaves, call.banks, call.state, _as_words(call.batch), call.arrays))
+    shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments)]
+    specs = tuple(getattr(each, "spec", PartitionSpec()) for each in shardings)
+    return _run.lower(
+        call.program, kernels, call.module.structure, layout, mesh and (mesh, specs), *arguments
+    )
+
+
 class Programs:
-    """Each program is compiled at its first use for a bucket, and again if the banks that it reads grow."""
+    """Each is compiled at its first use for a bucket, and again after `forget`."""
 
-    def __init__(self, model: Model, choice: KernelChoice, plan: MemoryPlan, max_loras: int) -> None:
-        self._weights, self._structure = jax.tree.flatten(model)
-        self._linears = linears(model)
-        self._choice, self._dtype, self._max_loras = choice, plan.dtype, max_loras
-        self._bank_bytes = plan.bank_bytes
-        self._ranks: BankRanks = {}
-        self.compiled: dict[tuple[str, int], Any] = {}  # by program and bucket
-        self.adapter_loads = 0
-        self.clear_banks()
+    def __init__(self, choice: KernelChoice, mesh: Any) -> None:
+        self._choice, self._mesh = choice, mesh
+        self.compiled: dict[tuple[Hashable, ...], Any] = {}  # by module, a description, and any variant
 
-    def clear_banks(self) -> None:
-        self._tenants: dict[int, bytes] = {}
-        self._decoder_banks: Banks = {}
-        self._tower_banks: Banks = {}
-        for path, rank in self._ranks.items():
-            shapes = slot_shapes(self._linears[path], rank)
-            bank = Bank(*(jnp.zeros((self._max_loras, *shape), self._dtype) for shape in shapes))
-            (self._tower_banks if in_tower(path) else self._decoder_banks)[path] = bank
-
-    def ranks_for(self, adapters: Iterable[Adapter]) -> BankRanks:
-        """The banks that these adapters need beside the earlier ones. Raises if they cannot be had."""
-        ranks = ranks_to_hold(adapters, self._ranks, self._choice.min_lora_rank)
-        needed = bank_values(self._linears, ranks, self._max_loras) * self._dtype.itemsize
-        if needed > self._bank_bytes:
-            raise AdapterError(
-                f"This adapter needs banks of {needed / 2**20:.0f} MiB, and the KV pool leaves room for "
-                f"{self._bank_bytes / 2**20:.0f}. Start the engine with max_lora_rank={max(ranks.values())}."
+    def forget(self, changed_modules: set[str]) -> None:
+        if stale := [key for key in self.compiled if key[0] in changed_modules]:
+            logger.info(
+                "This adapter has new layers, features or a larger rank: programs will be compiled again."
             )
-        for path, rank in ranks.items():
-            if not in_tower(path):
-                self._choice.check_lora(self._linears[path], rank)
-        return ranks
-
-    def grow_banks(self, ranks: BankRanks) -> None:
-        stale_sides = {in_tower(path) for path, rank in ranks.items() if rank != self._ranks.get(path)}
-        if not stale_sides:
-            return
-        if stale := [key for key in self.compiled if (key[0] == "tower") in stale_sides]:
-            logger.info("This adapter has new layers or a larger rank, so programs will be compiled again.")
         for key in stale:
             del self.compiled[key]
-        self._ranks = ranks
-        self.clear_banks()
 
-    def load(self, slot: int, adapter: Adapter | None) -> None:
-        """Put an adapter in a slot, unless it is there. None empties the slot."""
-        if adapter and self._tenants.get(slot) == adapter.key:
-            return
-        self._tenants.pop(slot, None)
-        rows = slot_weights(adapter, self._linears, self._ranks, self._dtype)
-        banks = write_row(self._decoder_banks | self._tower_banks, np.int32(slot), rows)
-        self._decoder_banks = {path: banks[path] for path in self._decoder_banks}
-        self._tower_banks = {path: banks[path] for path in self._tower_banks}
-        if adapter:
-            self._tenants[slot] = adapter.key
-            self.adapter_loads += 1
+    def compile(self, key: tuple[Hashable, ...], call: Call) -> Any:
+        if key not in self.compiled:
+            logger.info("Compiling the %s for %s (kept for later runs)...", *key[:2])
+            start = time.perf_counter()
+            with self._choice.context():
+                self.compiled[key] = lower(call, self._choice.kernels, self._mesh).compile()
+            logger.debug("That took %.1f s.", time.perf_counter() - start)
+        return self.compiled[key]
 
-    def step(self, state: StepState, batch: StepBatch) -> tuple[StepState, Scores, jax.Array]:
-        arguments = (self._decoder_banks, state, batch)
-        return self._run(run_step, "step", len(batch.token_ids), arguments, kernels=self._choice.kernels)
-
-    def score(self, hidden: np.ndarray, targets: np.ndarray, slot: int) -> Scores:
-        arguments = (self._decoder_banks, hidden, targets, np.int32(slot))
-        return self._run(score_prompt, "prompt scorer", len(hidden), arguments)
-
-    def tower(self, pixels: np.ndarray, slot: int) -> jax.Array:
-        arguments = (self._tower_banks, pixels.astype(self._dtype), np.int32(slot))
-        return self._run(run_tower, "tower", len(pixels), arguments, kernels=self._choice.kernels)
-
-    def _run(self, program: Any, name: str, bucket: int, arguments: tuple[Any, ...], **static: Any) -> Any:
+    def run(self, key: tuple[Hashable, ...], call: Call) -> Any:
+        """Returns the new state and the outputs, without waiting for either."""
+        compiled = self.compile(key, call)
         with self._choice.context():
-            if (name, bucket) not in self.compiled:
-                unit = "crop" if name == "tower" else "token"
-                logger.info("Compiling the %d-%s %s (kept for later runs)...", bucket, unit, name)
-                start = time.perf_counter()
-                lowered = program.lower(self._weights, *arguments, structure=self._structure, **static)
-                self.compiled[name, bucket] = lowered.compile()
-                logger.debug("That took %.1f s.", time.perf_counter() - start)
-            return self.compiled[name, bucket](self._weights, *arguments)
+            return compiled(call.module.leaves, call.banks, call.state, _as_words(call.batch), call.arrays)

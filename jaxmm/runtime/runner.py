@@ -1,156 +1,170 @@
-"""Runs the scheduler's chunks on the device."""
+"""Runs the scheduler's chunks on the device. A step is started, and its outputs are collected later."""
 
-import weakref
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxmm.models.family import Model
+from jaxmm.adapters.adapter import Adapter, Needs
+from jaxmm.adapters.banks import BankLayout
+from jaxmm.models.family import HEAD, Model
+from jaxmm.models.weights import BaseWeights
 from jaxmm.runtime.image_features import ImageFeatures
 from jaxmm.runtime.kernels import KernelChoice
 from jaxmm.runtime.memory import MemoryPlan
-from jaxmm.runtime.packing import buckets, history_row, pack, uses_history
-from jaxmm.runtime.programs import Programs
+from jaxmm.runtime.packing import buckets, pack_decoder
+from jaxmm.runtime.programs import Call, Programs
+from jaxmm.runtime.sampler import Sampler, TokenScore, token_scores
 from jaxmm.runtime.sampling import Scores
-from jaxmm.runtime.step import StepState, write_row
-from jaxmm.scheduling.sequence import NO_SLOT, PAGE_SIZE, Chunk, Sequence, feature_rows
+from jaxmm.runtime.sharding import Sharding
+from jaxmm.runtime.slots import AdapterSlots
+from jaxmm.runtime.step import run_decoder
+from jaxmm.runtime.weights import flatten, load_weights
+from jaxmm.scheduling.sequence import PAGE_SIZE, Chunk, feature_rows, pages_for
 
-# Small steps are bound by reading the weights, so finer buckets there would only add compilations.
-SMALLEST_BUCKET, SECOND_BUCKET = 4, 16
-SCORED_ROWS = 64
-
-
-class TokenScore(NamedTuple):
-    token: int
-    logprob: float
-    top: dict[int, float]
+KV_HEADS_AXIS = 2
 
 
-class ChunkOutput(NamedTuple):
-    sampled: TokenScore | None
-    prompt_scores: list[TokenScore]  # of the prompt's tokens from start + 1 on, if the sequence asks
+class StartedStep(NamedTuple):
+    chunks: list[Chunk]
+    hidden: jax.Array  # [tokens, hidden]
+    last: jax.Array  # [seats, hidden]
+    sampled: list[tuple[list[int], Scores]]
+    prompt_scores: dict[int, list[TokenScore]]  # by chunk
+
+
+class StepOutputs(NamedTuple):
+    """Each is by the chunk's index, for the chunks that have one."""
+
+    sampled: dict[int, TokenScore]
+    prompt_scores: dict[int, list[TokenScore]]
+    pooled: dict[int, np.ndarray]  # float32 [hidden]: the last hidden state, or the sum of the chunk's
 
 
 class Runner:
-    def __init__(
-        self,
-        model: Model,
-        plan: MemoryPlan,
-        choice: KernelChoice,
-        *,
-        max_num_seqs: int,
-        max_num_batched_tokens: int,
-        max_loras: int,
-    ) -> None:
-        self.programs = Programs(model, choice, plan, max_loras)
-        self.images = ImageFeatures(self.programs, plan.max_crops)
-        self._config, self._plan, self._max_num_seqs = model.decoder.config, plan, max_num_seqs
-        self._crop_shape = model.tower.crop_shape if model.tower else ()
-        self._buckets = [SMALLEST_BUCKET, *buckets(SECOND_BUCKET, max_num_batched_tokens)]
-        self._no_features = {size: jax.device_put(self._blank_rows(size)) for size in self._buckets}
-        self._allocate_state()
+    """`share` is the abstract model that one device runs."""
 
-    def _allocate_state(self) -> None:
+    def __init__(
+        self, base: BaseWeights, share: Model, sharding: Sharding, plan: MemoryPlan, choice: KernelChoice
+    ) -> None:
+        self._config, self._sharding, self._plan = share.decoder.config, sharding, plan
+        weights, self.weights_digest = load_weights(base, share, sharding, plan.dtype)
+        self._decoder = flatten(share.decoder, "decoder").replacing(weights)
+        programs = self.programs = Programs(choice, sharding.mesh)
+        slots = self.slots = AdapterSlots(base.model, share, sharding, plan, choice, plan.max_loras)
+        head = flatten(share.decoder.head, HEAD).replacing(weights)
+        self._sampler = Sampler(head, self._config.vocab_size, programs, slots, sharding, plan.max_num_seqs)
+        self.images = None
+        if share.tower:
+            tower = flatten(share.tower, "tower").replacing(weights)
+            self.images = ImageFeatures(
+                share.tower, tower, programs, slots, plan.tower_buckets, sharding.size
+            )
+        self._no_rows = {
+            size: sharding.zeros((size, self._config.hidden_size), plan.dtype)
+            for size in buckets(plan.step_tokens)
+        }
+        self._allocate_pools()
+
+    def _allocate_pools(self) -> None:
         shape = self._config.pool_shape(self._plan.num_pages, PAGE_SIZE)
-        self._state: Any = StepState(
-            [jnp.zeros(shape, self._plan.dtype) for _ in range(self._config.num_layers)],
-            jnp.zeros((self._max_num_seqs, self._config.vocab_size), jnp.int32),
-        )
-        # The sequence that each seat's history describes, and up to which token.
-        self._history_of: dict[int, tuple[weakref.ref[Sequence], int]] = {}
+        self._pools = [
+            self._sharding.zeros(shape, self._plan.dtype, KV_HEADS_AXIS)
+            for _ in range(self._config.num_layers)
+        ]
 
     def reset(self) -> None:
         """Start afresh after an interrupted step, which may have consumed the donated buffers."""
         # A traceback may still refer to the old pool, and there is no room for two.
-        for array in jax.tree.leaves(self._state):
+        for array in self._pools:
             if not array.is_deleted():
                 array.delete()
-        self._allocate_state()
-        self.programs.clear_banks()
+        self._allocate_pools()
+        self._sampler.reset()
+        self.slots.clear()
+
+    def provide(self, layout: BankLayout, needs: list[Needs]) -> None:
+        """Make room for adapters. No step may be under way."""
+        changed = self._sampler.expect_heads({each.vocab_size for each in needs if each.own_head})
+        self.programs.forget(changed | self.slots.grow(layout))
 
     def warmup(self) -> None:
-        """Compile every program, on inputs that change nothing."""
-        for size in self._buckets:
-            self._step([], size)
-        for crops in self.images.buckets:
-            self.programs.tower(np.zeros((crops, *self._crop_shape), np.float32), NO_SLOT)
-        self.programs.score(self._blank_rows(SCORED_ROWS), np.zeros(SCORED_ROWS, np.int32), NO_SLOT)
-        # These two are rewritten before they are next read.
-        self.programs.load(0, None)
-        self._history_of.pop(0, None)
-        self._write_history(0, np.zeros(self._config.vocab_size, np.int32))
+        """Compile every program, on inputs that change nothing. No step may be under way."""
+        for size in self._no_rows:
+            _, last = self._run_decoder([], size)
+        self._sampler.warmup(last)
+        if self.images:
+            self.images.warmup()
+        self.slots.load(0, Adapter(key=b""))  # The slot's tenant is loaded again before it is next used.
 
-    def run(self, chunks: list[Chunk]) -> list[ChunkOutput]:
-        for chunk in chunks:
-            sequence = chunk.sequence
-            if sequence.adapter:
-                self.programs.load(sequence.slot, sequence.adapter)
-            if chunk.samples and uses_history(sequence):
-                owner = weakref.ref(sequence)
-                if self._history_of.get(sequence.seat) != (owner, chunk.end):
-                    self._write_history(sequence.seat, history_row(sequence, self._config.vocab_size))
-                self._history_of[sequence.seat] = (owner, chunk.end + 1)  # the step counts its own token
-        num_tokens = sum(end - start for _, start, end in chunks)
-        scores, hidden = self._step(chunks, next(size for size in self._buckets if size >= num_tokens))
-        outputs, first_row = [], 0
-        for row, chunk in enumerate(chunks):
-            sequence, start, end = chunk
-            sampled = _token_score(scores, row, sequence.params.logprobs) if chunk.samples else None
-            scored = (
-                self._score_prompt(chunk, np.asarray(hidden)[first_row:]) if sequence.scores_prompt else []
-            )
-            outputs.append(ChunkOutput(sampled, scored))
-            first_row += end - start
+    def start(self, chunks: list[Chunk]) -> StartedStep:
+        for slot, adapter in {chunk.sequence.slot: chunk.sequence.adapter for chunk in chunks}.items():
+            if adapter:
+                self.slots.load(slot, adapter)
+        first_rows = [0, *accumulate([chunk.end - chunk.start for chunk in chunks])]
+        hidden, last = self._run_decoder(
+            chunks, next(size for size in self._no_rows if size >= first_rows[-1])
+        )
+        sampled = self._sampler.start(chunks, last)
+        prompt_scores = {
+            row: self._sampler.score_prompt(chunk, np.asarray(hidden)[first_rows[row] :])
+            for row, chunk in enumerate(chunks)
+            if chunk.sequence.scores_prompt and chunk.start < chunk.sequence.prompt_length
+        }
+        return StartedStep(chunks, hidden, last, sampled, prompt_scores)
+
+    def collect(self, step: StartedStep) -> StepOutputs:
+        """Wait for a step."""
+        outputs = StepOutputs({}, step.prompt_scores, {})
+        for rows, scores in step.sampled:
+            num_top = [step.chunks[row].sequence.params.logprobs for row in rows]
+            outputs.sampled.update(zip(rows, token_scores(scores, num_top), strict=True))
+        first = 0
+        for row, (sequence, start, end, is_last) in enumerate(step.chunks):
+            if sequence.pooling == "mean":
+                outputs.pooled[row] = np.asarray(step.hidden)[first : first + end - start].sum(0, np.float32)
+            elif sequence.pooling and is_last:
+                outputs.pooled[row] = np.asarray(step.last)[row].astype(np.float32)
+            first += end - start
         return outputs
 
-    def _blank_rows(self, rows: int) -> np.ndarray:
-        return np.zeros((rows, self._config.hidden_size), self._plan.dtype)
-
-    def _write_history(self, seat: int, row: np.ndarray) -> None:
-        self._state = self._state._replace(history=write_row(self._state.history, np.int32(seat), row))
-
-    def _step(self, chunks: list[Chunk], bucket: int) -> tuple[Scores, jax.Array]:
-        batch = pack(
+    def _run_decoder(self, chunks: list[Chunk], bucket: int) -> tuple[jax.Array, jax.Array]:
+        given_rows, drops_embedding = self._given_rows(chunks, bucket)
+        batch = pack_decoder(
             chunks,
-            self._image_features(chunks, bucket),
-            num_tokens=bucket,
-            max_num_seqs=self._max_num_seqs,
-            max_model_len=self._plan.max_model_len,
+            drops_embedding,
+            max_num_seqs=self._plan.max_num_seqs,
+            max_pages=pages_for(self._plan.max_model_len),
+            axes=3 if self._config.rotary_axes else 1,
         )
-        self._state, scores, hidden = self.programs.step(self._state, batch)
-        return jax.device_get(scores), hidden
+        arrays = (given_rows, self._sampler.state.last_tokens)
+        call = Call(run_decoder, self._decoder, self.slots.banks["decoder"], self._pools, batch, arrays)
+        self._pools, outputs = self.programs.run(("decoder", f"{bucket} tokens"), call)
+        return outputs
 
-    def _image_features(self, chunks: list[Chunk], bucket: int) -> Any:
-        """[bucket, hidden], with features in the rows of image tokens. Encodes only this step's images."""
-        features, first_row = None, 0
-        for sequence, start, end in chunks:
-            for span in sequence.images:
-                if rows := feature_rows(span, start, end):
-                    features = self._blank_rows(bucket) if features is None else features
-                    places = span.token_indices[rows] - start + first_row
-                    features[places] = self.images.get(span.image, sequence)[rows]
-            first_row += end - start
-        return self._no_features[bucket] if features is None else features
-
-    def _score_prompt(self, chunk: Chunk, hidden: np.ndarray) -> list[TokenScore]:
-        """`hidden` [rows, hidden] starts at the chunk's first token."""
-        sequence, start, end = chunk
-        targets = sequence.token_ids[start + 1 : min(end + 1, sequence.prompt_length)]
-        scored = []
-        for first in range(0, len(targets), SCORED_ROWS):
-            count = min(SCORED_ROWS, len(targets) - first)
-            rows, tokens = self._blank_rows(SCORED_ROWS), np.zeros(SCORED_ROWS, np.int32)
-            rows[:count], tokens[:count] = hidden[first : first + count], targets[first : first + count]
-            scores = jax.device_get(self.programs.score(rows, tokens, sequence.slot))
-            scored += [_token_score(scores, row, sequence.params.prompt_logprobs) for row in range(count)]
-        return scored
-
-
-def _token_score(scores: Scores, row: int, num_top: int | None) -> TokenScore:
-    top = {}
-    if num_top:
-        tokens, logprobs = scores.top_tokens[row, :num_top], scores.top_logprobs[row, :num_top]
-        top = dict(zip(tokens.tolist(), logprobs.tolist(), strict=True))
-    return TokenScore(int(scores.tokens[row]), float(scores.logprobs[row]), top)
+    def _given_rows(self, chunks: list[Chunk], bucket: int) -> tuple[Any, np.ndarray]:
+        """Image features and adapters' own embeddings [bucket, hidden], and where they replace the base's."""
+        drops_embedding, first = np.zeros(bucket, bool), 0
+        tables, images, places = [], [], []
+        for sequence, start, end, _ in chunks:
+            if sequence.adapter and sequence.adapter.embedding:
+                rows = sequence.adapter.embedding(np.array(sequence.token_ids[start:end]))
+                tables.append((slice(first, first + len(rows)), rows * self._config.embedding_scale))
+            for span in sequence.images if start < sequence.prompt_length else ():
+                if features := feature_rows(span, start, end):
+                    images.append((span.image, sequence))
+                    places.append((span.token_indices[features] - start + first, features))
+            first += end - start
+        if not (tables or images):
+            return self._no_rows[bucket], drops_embedding
+        given = np.zeros((bucket, self._config.hidden_size), self._plan.dtype)
+        for place, rows in tables:
+            given[place], drops_embedding[place] = rows, True
+        if self.images and images:
+            for (indices, features), encoded in zip(places, self.images.get(images), strict=True):
+                if self.images.tower.adds_to_embeddings:
+                    given[indices] += encoded[features]
+                else:
+                    given[indices], drops_embedding[indices] = encoded[features], True
+        return self._sharding.put(given, given.shape), drops_embedding

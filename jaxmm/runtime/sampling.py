@@ -15,14 +15,15 @@ IN_PROMPT, IS_STOP, ONE_OUTPUT = 1, 2, 4
 class SamplingBatch(NamedTuple):
     """One entry for each sampled row. Zeros everywhere are a greedy row that asks for nothing."""
 
+    seat: jax.Array  # out of bounds in unused rows
     temperature: jax.Array
     top_k: jax.Array  # 0 keeps all
     top_p: jax.Array  # 0 keeps all
     min_p: jax.Array
     entropy: jax.Array  # [rows, 4] uint32: the seed's two halves, the sample's index and the position
     wants_top: jax.Array
+    constrained: jax.Array
     uses_history: jax.Array  # the fields below count only where this is set
-    seat: jax.Array
     bans_stop: jax.Array
     presence_penalty: jax.Array
     frequency_penalty: jax.Array
@@ -51,17 +52,25 @@ def score(logits: jax.Array, tokens: jax.Array, wants_top: jax.Array) -> Scores:
     return Scores(tokens, (chosen - normaliser)[:, 0], top_tokens, top_logits - normaliser)
 
 
-def sample(logits: jax.Array, history: jax.Array, batch: SamplingBatch) -> tuple[Scores, jax.Array]:
+def sample(
+    logits: jax.Array, history: jax.Array, batch: SamplingBatch, allowed: jax.Array
+) -> tuple[Scores, jax.Array]:
     """logits [rows, vocab] float32 -> the chosen tokens, and `history` [seats, vocab] with them counted."""
     shaped = lax.cond(batch.uses_history.any(), lambda: _penalise(logits, history, batch), lambda: logits)
+    shaped = lax.cond(batch.constrained.any(), lambda: _constrain(shaped, allowed, batch), lambda: shaped)
     tokens = lax.cond(batch.temperature.any(), lambda: _draw(shaped, batch), lambda: shaped.argmax(axis=1))
     tokens = tokens.astype(jnp.int32)
-    history = history.at[batch.seat, tokens].add(jnp.where(batch.uses_history, ONE_OUTPUT, 0))
+    history = history.at[batch.seat, tokens].add(jnp.where(batch.uses_history, ONE_OUTPUT, 0), mode="drop")
     return score(logits, tokens, batch.wants_top.any()), history
 
 
+def _constrain(logits: jax.Array, allowed: jax.Array, batch: SamplingBatch) -> jax.Array:
+    bits = ((allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1).reshape(len(logits), -1)
+    return jnp.where(batch.constrained[:, None] & (bits[:, : logits.shape[1]] == 0), -jnp.inf, logits)
+
+
 def _penalise(logits: jax.Array, history: jax.Array, batch: SamplingBatch) -> jax.Array:
-    history = jnp.where(batch.uses_history[:, None], history[batch.seat], 0)
+    history = jnp.where(batch.uses_history[:, None], history[batch.seat, : logits.shape[1]], 0)
     counts, repetition = history // ONE_OUTPUT, batch.repetition_penalty[:, None]
     seen = (history & ~IS_STOP) != 0
     logits = jnp.where(seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)

@@ -1,121 +1,107 @@
 """The programs that run on the device. Shapes are static; all else is data.
 
-Each takes the model as flat leaves and a static structure, since flattening modules takes milliseconds.
+A step is `run_decoder` over a bucket of tokens, then `run_head` over a bucket of the rows that sample. Each
+program takes its module, the state that it updates in place, and its inputs, and returns state and outputs.
 """
 
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxmm.layers.decoder import StepContext
-from jaxmm.layers.linear import MixedRouting, UniformRouting
+from jaxmm.layers.attention import StepContext
+from jaxmm.layers.decoder import Decoder, Head
 from jaxmm.layers.rotary import rotation
-from jaxmm.models.family import Model, linears
+from jaxmm.layers.routing import MixedRouting, UniformRouting
+from jaxmm.models.tower import Tower
 from jaxmm.runtime.kernels import Kernels
 from jaxmm.runtime.sampling import SamplingBatch, Scores, sample, score
-from pallas_kernels.lora import Bank, Segments
+from pallas_kernels.lora import Segments
 from pallas_kernels.paged_attention import RaggedBatch, plan_attention
 
-Banks = dict[str, Bank]
 
-
-class StepState(NamedTuple):
-    """Donated to each step, and updated in place."""
-
-    pools: list[jax.Array]  # one for each layer
-    history: jax.Array  # [seats, vocab]
-
-
-class StepBatch(NamedTuple):
-    token_ids: jax.Array  # [tokens]
-    positions: jax.Array  # [tokens]
+class DecoderBatch(NamedTuple):
+    token_ids: jax.Array  # [tokens]; -1 - seat for a token that the host has not seen yet
+    positions: jax.Array  # [1 or 3 axes, tokens]
     pages: jax.Array  # [tokens]; past the pool for padding
     page_offsets: jax.Array  # [tokens]
-    is_image: jax.Array  # [tokens]
-    image_features: jax.Array  # [tokens, hidden]
+    drops_embedding: jax.Array  # [tokens]; where the given row stands in for the token's embedding
     ragged: RaggedBatch
-    token_segments: Segments
-    sequence_segments: Segments  # for the head, which sees each sequence's last token
+    segments: Segments
+
+
+class HeadBatch(NamedTuple):
+    rows: jax.Array  # [rows] which sequences of the decoder's batch
+    segments: Segments
     sampling: SamplingBatch
 
 
-def _assemble(structure: Any, weights: list[jax.Array], banks: Banks) -> Model:
-    model = jax.tree.unflatten(structure, weights)
-    for path, linear in linears(model).items():
-        linear.bank = banks.get(path)
-    return model
+class SamplerState(NamedTuple):
+    history: jax.Array  # [seats, the largest vocabulary]
+    last_tokens: jax.Array  # [seats]
 
 
-@partial(jax.jit, static_argnames=("structure", "kernels"), donate_argnames="state")
-def run_step(
-    weights: list[jax.Array],
-    banks: Banks,
-    state: StepState,
-    batch: StepBatch,
+def run_decoder(
+    decoder: Decoder,
+    pools: list[jax.Array],
+    batch: DecoderBatch,
+    given_rows: jax.Array,
+    last_tokens: jax.Array,
     *,
-    structure: Any,
     kernels: Kernels,
-) -> tuple[StepState, Scores, jax.Array]:
-    """Run prefill and decode tokens together. Also returns the final hidden states [tokens, hidden]."""
-    decoder = _assemble(structure, weights, banks).decoder
-    num_tokens = len(batch.token_ids)
+) -> tuple[list[jax.Array], tuple[jax.Array, jax.Array]]:
+    """Run prefill and decode tokens together. `given_rows` [tokens, hidden] are added to the embeddings.
+
+    Gives the final hidden states of all tokens [tokens, hidden], and of each sequence's last [seats, hidden].
+    """
+    config, num_tokens = decoder.config, len(batch.token_ids)
     context = StepContext(
-        routing=MixedRouting.plan(batch.token_segments, num_tokens, kernels.lora),
-        rotation=rotation(batch.positions, decoder.config.rotary_frequencies),
+        routing=MixedRouting.plan(batch.segments, num_tokens, kernels.lora),
+        rotation=rotation(
+            batch.positions, config.rotary_frequencies, config.rotary_axes, config.rotary_amplitude
+        ),
         pages=batch.pages,
         page_offsets=batch.page_offsets,
         attention_plan=plan_attention(
-            batch.ragged,
-            num_tokens=num_tokens,
-            group_size=decoder.config.group_size,
-            backend=kernels.attention,
+            batch.ragged, num_tokens=num_tokens, group_size=config.group_size, backend=kernels.attention
         ),
         attention_backend=kernels.attention,
     )
-    x = jnp.where(batch.is_image[:, None], batch.image_features, decoder.embedding(batch.token_ids))
-    hidden, pools = decoder(x, state.pools, context)
-    last = hidden[jnp.maximum(batch.ragged.query_starts[1:] - 1, 0)]
-    logits = decoder.head(last, MixedRouting.plan(batch.sequence_segments, len(last), kernels.lora))
-    scores, history = sample(logits.astype(jnp.float32), state.history, batch.sampling)
-    return StepState(pools, history), scores, hidden
-
-
-@partial(jax.jit, static_argnames="structure")
-def score_prompt(
-    weights: list[jax.Array],
-    banks: Banks,
-    hidden: jax.Array,
-    targets: jax.Array,
-    slot: jax.Array,
-    *,
-    structure: Any,
-) -> Scores:
-    """Log-probabilities of `targets` [rows] after the hidden states [rows, hidden] of one sequence."""
-    logits = _assemble(structure, weights, banks).decoder.head(hidden, UniformRouting(slot))
-    return score(logits.astype(jnp.float32), targets, jnp.bool_(True))
-
-
-@partial(jax.jit, static_argnames=("structure", "kernels"))
-def run_tower(
-    weights: list[jax.Array],
-    banks: Banks,
-    pixels: jax.Array,
-    slot: jax.Array,
-    *,
-    structure: Any,
-    kernels: Kernels,
-) -> jax.Array:
-    """pixels [crops, ...] -> features [crops, features_per_crop, hidden], under one adapter."""
-    tower = _assemble(structure, weights, banks).tower
-    assert tower is not None
-    return tower(pixels, UniformRouting(slot), kernels.tower)
-
-
-@partial(jax.jit, donate_argnums=0)
-def write_row(arrays: Any, index: jax.Array, rows: Any) -> Any:
-    """Overwrite one row of each array of a tree, in place."""
-    return jax.tree.map(
-        lambda array, row: jax.lax.dynamic_update_index_in_dim(array, row, index, 0), arrays, rows
+    token_ids = jnp.where(
+        batch.token_ids < 0, last_tokens[jnp.maximum(-1 - batch.token_ids, 0)], batch.token_ids
     )
+    x = jnp.where(batch.drops_embedding[:, None], 0, decoder.embed(token_ids)) + given_rows
+    hidden, pools = decoder(x, pools, context)
+    last = hidden[jnp.maximum(batch.ragged.query_starts[1:] - 1, 0)]
+    return pools, (hidden, jnp.pad(last, ((0, len(last_tokens) - len(last)), (0, 0))))
+
+
+def run_head(
+    head: Head,
+    state: SamplerState,
+    batch: HeadBatch,
+    last: jax.Array,
+    allowed: jax.Array,
+    *,
+    kernels: Kernels,
+) -> tuple[SamplerState, Scores]:
+    """Choose a token for each row. `allowed` [rows, vocab / 32] holds a bit for each, in constrained rows."""
+    logits = head(last[batch.rows], MixedRouting.plan(batch.segments, len(batch.rows), kernels.lora))
+    scores, history = sample(logits, state.history, batch.sampling, allowed)
+    last_tokens = state.last_tokens.at[batch.sampling.seat].set(scores.tokens, mode="drop")
+    return SamplerState(history, last_tokens), scores
+
+
+def score_prompt(
+    head: Head, state: None, batch: tuple[jax.Array, jax.Array], hidden: jax.Array, *, kernels: Kernels
+) -> tuple[None, Scores]:
+    """Log-probabilities of targets [rows] after the hidden states [rows, hidden] of one sequence."""
+    slot, targets = batch
+    return None, score(head(hidden, UniformRouting(slot)), targets, jnp.bool_(True))
+
+
+def run_tower(
+    tower: Tower, state: None, slot: jax.Array, inputs: dict[str, jax.Array], *, kernels: Kernels
+) -> tuple[None, jax.Array]:
+    """One call's inputs -> features [features, hidden], under one adapter."""
+    return None, tower(inputs, UniformRouting(slot), kernels.tower)

@@ -1,8 +1,10 @@
 """One sample of one request, as the scheduler and the runtime see it."""
 
 import hashlib
+import sys
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from jaxmm.inputs.prompt import ImageSpan
 from jaxmm.request import SamplingParams
 
 PAGE_SIZE = 16
-NO_SLOT = -1
+NO_SLOT = NO_SEAT = -1
 
 
 def pages_for(num_tokens: int) -> int:
@@ -22,32 +24,57 @@ def pages_for(num_tokens: int) -> int:
 class Sequence:
     token_ids: list[int]  # the prompt, then what has been generated
     images: list[ImageSpan] = field(default_factory=list)
+    positions: np.ndarray | None = None  # [3, prompt tokens], if tokens do not just count from 0
     adapter: Adapter | None = None
     params: SamplingParams = field(default_factory=SamplingParams)
+    pooling: Literal["last", "mean"] | None = None
+    max_length: int = sys.maxsize
     stop_token_ids: frozenset[int] = frozenset()
     seed: int = 0
     sample_index: int = 0
-    # A cache hit would skip the hidden states that prompt log-probabilities need.
     scores_prompt: bool = False
+    allowed: np.ndarray | None = None  # a bit for each token that may come next
+    repeatable: bool = True
 
     prompt_length: int = field(init=False)
+    length: int = field(init=False)  # with a token that the device has sampled and the host has not seen
+    needs_own_tokens: bool = field(init=False)  # the host must see each token before the next step
+    history_until: int = field(init=False)  # at shorter lengths, sampling depends on the tokens so far
     cached_tokens: int | None = field(init=False, default=None)  # at first admission
-    # Held while running. A seat is a row of the sampler's token history.
+    overtaken: int = field(init=False, default=0)
+    # Held while running. A seat is a row of the sampler's state.
     pages: list[int] = field(init=False, default_factory=list)
     slot: int = field(init=False, default=NO_SLOT)
-    seat: int = field(init=False, default=-1)
+    seat: int = field(init=False, default=NO_SEAT)
     num_scheduled: int = field(init=False, default=0)
+    num_published: int = field(init=False, default=0)  # pages
     _page_keys: list[bytes] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
-        self.prompt_length = len(self.token_ids)
+        self.length = self.prompt_length = len(self.token_ids)
+        self.needs_own_tokens = bool(self.adapter and self.adapter.embedding)
+        params = self.params
+        penalised = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        self.history_until = sys.maxsize if penalised else self.prompt_length + params.min_tokens
 
     @property
-    def num_generated(self) -> int:
-        return len(self.token_ids) - self.prompt_length
+    def needs_all_hidden_states(self) -> bool:
+        """A cache hit would skip some."""
+        return self.scores_prompt or self.pooling == "mean"
+
+    def positions_of(self, start: int, end: int) -> np.ndarray:
+        """[3, end - start]. Generated tokens count on from the prompt's largest position."""
+        assert self.positions is not None
+        generated = np.arange(max(start, self.prompt_length), end) - self.prompt_length + self._next_position
+        return np.hstack([self.positions[:, start:end], np.tile(generated, (3, 1))])
+
+    @cached_property
+    def _next_position(self) -> int:
+        assert self.positions is not None
+        return int(self.positions.max()) + 1
 
     def page_key(self, page: int) -> bytes:
-        """A hash of all that decides a full page's keys and values: adapter, tokens and images so far."""
+        """A hash of all that decides a full page: the adapter, and tokens, positions and images so far."""
         while len(self._page_keys) <= page:
             start = len(self._page_keys) * PAGE_SIZE
             parent = (
@@ -55,6 +82,10 @@ class Sequence:
             )
             digest = hashlib.sha256(parent)
             digest.update(np.array(self.token_ids[start : start + PAGE_SIZE], np.int32).tobytes())
+            if self.positions is not None:
+                # As offsets, so that positions that just count hash like none.
+                offsets = self.positions_of(start, start + PAGE_SIZE) - np.arange(start, start + PAGE_SIZE)
+                digest.update(offsets.astype(np.int32).tobytes() if offsets.any() else b"")
             for span in self.images:
                 if rows := feature_rows(span, start, start + PAGE_SIZE):
                     digest.update(span.image.key + span.token_indices[rows].tobytes())
@@ -73,7 +104,4 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     end: int
-
-    @property
-    def samples(self) -> bool:
-        return self.end == len(self.sequence.token_ids)
+    is_last: bool  # it reaches the end, and so gives a token or an embedding

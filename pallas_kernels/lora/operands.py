@@ -24,3 +24,4 @@ class Bank(NamedTuple):
 
     a: jax.Array  # [slots, parts * rank, in]
     b: jax.Array  # [slots, rank, out]; a part's columns multiply that part's rows of `a`
+    used: jax.Array  # [slots] int32; 0 where `a` and `b` are zero, so that the work can be skipped

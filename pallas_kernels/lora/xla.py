@@ -1,5 +1,6 @@
 """Multi-LoRA in plain XLA: a loop over the live tiles, each of one adapter."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -55,3 +56,15 @@ def add(y: jax.Array, x: jax.Array, bank: Bank, plan: Plan, *, parts: tuple[int,
         return lax.dynamic_update_slice_in_dim(y, updated.astype(y.dtype), start, axis=0)
 
     return lax.fori_loop(0, plan.live_tiles, add_tile, y)
+
+
+def add_by_tile(
+    y: jax.Array, x: jax.Array, bank: Bank, plan: Plan, update: Callable[..., jax.Array]
+) -> jax.Array:
+    """Add `update(x's rows, a, b)` to y [rows, ...] under each row's adapter, for products other than B·A·x.
+
+    All tiles run at once, since on a GPU a loop would wait for the host at every turn.
+    """
+    rows = plan.starts[:, None] + jnp.arange(plan.owned_rows.shape[1])
+    updates = jax.vmap(update)(x[rows], bank.a[plan.slots], bank.b[plan.slots])
+    return y.at[jnp.where(plan.owned_rows, rows, len(y))].add(updates.astype(y.dtype), mode="drop")

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 
 from pallas_kernels import Backend
-from pallas_kernels.paged_attention.batch import RaggedBatch
+from pallas_kernels.paged_attention.batch import AttentionSpec, RaggedBatch
 
-__all__ = ["RaggedBatch", "paged_attention", "plan_attention", "unsupported"]
+__all__ = ["AttentionSpec", "RaggedBatch", "paged_attention", "plan_attention", "unsupported"]
 
 
 def _version(backend: Backend) -> ModuleType:
@@ -22,15 +22,16 @@ def plan_attention(batch: RaggedBatch, *, num_tokens: int, group_size: int, back
 
 
 def paged_attention(
-    queries: jax.Array, pool: jax.Array, plan: Any, *, scale: float, backend: Backend
+    queries: jax.Array, pool: jax.Array, plan: Any, *, spec: AttentionSpec, backend: Backend
 ) -> jax.Array:
     """Attend each query to its sequence's positions up to its own.
 
     queries: [tokens, heads, head_dim]; consecutive heads share a KV head.
     pool: [pages, 2, kv_heads, page_size, head_dim], keys then values. Unused places may hold NaN.
-    Returns [tokens, heads, head_dim], with zeros in the rows of no sequence.
+        For latent attention it is [pages, 1, 1, page_size, head_dim].
+    Returns [tokens, heads, value_dim or head_dim], with zeros in the rows of no sequence.
     """
-    return _version(backend).attend(queries, pool, plan, scale=scale)
+    return _version(backend).attend(queries, pool, plan, spec=spec)
 
 
 def unsupported(*, head_dim: int, group_size: int, page_size: int, backend: Backend) -> str | None:

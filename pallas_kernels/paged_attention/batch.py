@@ -14,3 +14,12 @@ class RaggedBatch(NamedTuple):
     query_starts: jax.Array  # [sequences + 1] int32, cumulative
     kv_lengths: jax.Array  # [sequences] int32, this step's tokens included
     page_table: jax.Array  # [sequences, max_pages] int32; entries past the length are 0
+
+
+class AttentionSpec(NamedTuple):
+    """What is static about one layer's attention."""
+
+    scale: float
+    soft_cap: float | None = None  # scaled scores become soft_cap * tanh(score / soft_cap)
+    window: int | None = None  # a query sees this many positions, its own included
+    value_dim: int | None = None  # latent attention: values are this many first columns of the keys

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.paged_attention.batch import RaggedBatch
+from pallas_kernels.paged_attention.batch import AttentionSpec, RaggedBatch
 from pallas_kernels.tiles import cut_into_tiles
 
 PREFILL_TILE_ROWS = 64
@@ -59,10 +59,10 @@ def _prefill_tiles(batch: RaggedBatch, num_tokens: int) -> Tiles:
     return Tiles(sequences[:, None], rows[:, None], positions[:, None], live_tiles)
 
 
-def attend(queries: jax.Array, pool: jax.Array, plan: Plan, *, scale: float) -> jax.Array:
-    out = jnp.zeros_like(queries)
+def attend(queries: jax.Array, pool: jax.Array, plan: Plan, *, spec: AttentionSpec) -> jax.Array:
+    out = jnp.zeros((*queries.shape[:2], spec.value_dim or queries.shape[2]), queries.dtype)
     for tiles, block_tokens in (plan.decode, DECODE_BLOCK_TOKENS), (plan.prefill, PREFILL_BLOCK_TOKENS):
-        out = _attend_tiles(out, queries, pool, plan.page_table, tiles, block_tokens, scale)
+        out = _attend_tiles(out, queries, pool, plan.page_table, tiles, block_tokens, spec)
     return out
 
 
@@ -73,7 +73,7 @@ def _attend_tiles(
     page_table: jax.Array,
     tiles: Tiles,
     block_tokens: int,
-    scale: float,
+    spec: AttentionSpec,
 ) -> jax.Array:
     """Fill the tiles' rows of `out`. Axes: t tile, h KV head, q query row and head, k key, d head_dim."""
     _, _, kv_heads, page_size, head_dim = pool.shape
@@ -82,8 +82,8 @@ def _attend_tiles(
     block_pages = max(1, block_tokens // page_size)
     block_tokens = block_pages * page_size
 
-    def product(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
-        return jnp.einsum(spec, left, right, precision="highest", preferred_element_type=jnp.float32)
+    def product(axes: str, left: jax.Array, right: jax.Array) -> jax.Array:
+        return jnp.einsum(axes, left, right, precision="highest", preferred_element_type=jnp.float32)
 
     def gather(pages: jax.Array, keys_or_values: int) -> jax.Array:
         block = pool.at[pages[:, None, :], keys_or_values, jnp.arange(kv_heads)[:, None]]
@@ -101,19 +101,30 @@ def _attend_tiles(
             columns = block * block_pages + jnp.arange(block_pages)
             pages = page_table.at[sequences[:, None], columns].get(mode="clip")
             key_positions = block * block_tokens + jnp.arange(block_tokens)
-            scores = product("thqd,thkd->thqk", q, gather(pages, 0)) * scale
-            scores = jnp.where(key_positions <= positions, scores, MASKED)
+            keys = gather(pages, 0)
+            scores = product("thqd,thkd->thqk", q, keys) * spec.scale
+            if spec.soft_cap:
+                scores = jnp.tanh(scores / spec.soft_cap) * spec.soft_cap
+            visible = key_positions <= positions
+            if spec.window:
+                visible &= key_positions > positions - spec.window
+            scores = jnp.where(visible, scores, MASKED)
             new_largest = jnp.maximum(largest, scores.max(axis=-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_largest), jnp.exp(largest - new_largest)
             # A zero weight does not hide a stale NaN, so unused values are masked too.
-            values = jnp.where(key_positions[:, None] <= last_positions, gather(pages, 1), 0)
+            values = keys[..., : spec.value_dim] if spec.value_dim else gather(pages, 1)
+            values = jnp.where(key_positions[:, None] <= last_positions, values, 0)
             weighted = weighted * decay + product("thqk,thkd->thqd", weights.astype(values.dtype), values)
             return weighted, new_largest, total * decay + weights.sum(axis=-1, keepdims=True)
 
         zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-        start = (jnp.zeros(q.shape, jnp.float32), zeros + MASKED, zeros)
-        weighted, _, total = lax.fori_loop(0, positions.max() // block_tokens + 1, attend_block, start)
-        result = (weighted / total).reshape(num_tiles, kv_heads, tile_rows, group_size, head_dim)
+        start = (jnp.zeros((*q.shape[:-1], out.shape[2]), jnp.float32), zeros + MASKED, zeros)
+        first_block, last = jnp.int32(0), positions.max()
+        if spec.window:
+            first_key = jnp.where(positions < 0, last, positions).min() - spec.window + 1
+            first_block = jnp.maximum(first_key, 0) // block_tokens
+        weighted, _, total = lax.fori_loop(first_block, last // block_tokens + 1, attend_block, start)
+        result = (weighted / total).reshape(num_tiles, kv_heads, tile_rows, group_size, -1)
         result = result.swapaxes(1, 2).reshape(num_tiles, tile_rows, *out.shape[1:])
         return out.at[rows].set(result.astype(out.dtype), mode="drop")
 

@@ -81,5 +81,5 @@ def test_temporary_memory_follows_the_work_and_not_the_limits(vlm_adapters, tmp_
 
     small = temporary_bytes(pages=32, max_model_len=256, max_loras=2)
     large = temporary_bytes(pages=4096, max_model_len=16384, max_loras=128)
-    assert {name for name, _ in small} >= {"step", "tower"}
+    assert {key[0] for key in small} == {"decoder", "head", "tower"}
     assert {key: (size, large[key]) for key, size in small.items() if large[key] > 1.1 * size} == {}

@@ -4,9 +4,10 @@ import jax
 from flax import nnx
 
 from jaxmm.layers.basic import Embedding, LayerNorm
-from jaxmm.layers.linear import Linear, Routing
+from jaxmm.layers.linear import Linear
+from jaxmm.layers.routing import Routing
 from jaxmm.layers.vit import TowerAttention, ViTBlock, ViTConfig
-from jaxmm.models.family import Tower
+from jaxmm.models.tower import Tower
 
 
 class Idefics3Tower(Tower):
@@ -25,7 +26,10 @@ class Idefics3Tower(Tower):
         self.norm = LayerNorm(config.hidden_size, config.norm_epsilon)
         self.connector = Linear(config.hidden_size * scale_factor**2, out_features)
 
-    def __call__(self, pixels: jax.Array, routing: Routing, attention: TowerAttention) -> jax.Array:
+    def __call__(
+        self, inputs: dict[str, jax.Array], routing: Routing, attention: TowerAttention
+    ) -> jax.Array:
+        pixels = inputs["pixels"].astype(self.connector.weight.dtype)
         crops, side, patch, scale = len(pixels), self.side, self.patch_size, self.scale_factor
         patches = pixels[..., : side * patch, : side * patch].reshape(crops, 3, side, patch, side, patch)
         patches = patches.transpose(0, 2, 4, 1, 3, 5).reshape(crops * side**2, -1)
@@ -35,5 +39,4 @@ class Idefics3Tower(Tower):
             x = block(x, routing, attention)
         # Each square of scale x scale patches becomes one feature.
         squares = self.norm(x).reshape(crops, side // scale, scale, side // scale, scale, -1).swapaxes(2, 3)
-        features = self.connector(squares.reshape(-1, self.connector.in_features), routing)
-        return features.reshape(crops, (side // scale) ** 2, -1)
+        return self.connector(squares.reshape(-1, self.connector.in_features), routing)

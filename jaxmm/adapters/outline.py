@@ -1,0 +1,156 @@
+"""Placing a PEFT folder's keys on a base model and checking their shapes, from headers alone."""
+
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+from jaxmm.adapters.peft_config import PeftConfig
+from jaxmm.checkpoints import Tensors
+from jaxmm.errors import AdapterError
+from jaxmm.layers.basic import Embedding
+from jaxmm.layers.linear import Linear
+from jaxmm.models.family import EMBEDDING, HEAD
+from jaxmm.models.weights import BaseWeights
+
+PREFIX = "base_model.model."
+# How a key ends -> its role. "saved" is a module's own copy, and "base" overwrites the tensor that it wraps.
+# `{name}` is where a raw state dictionary keeps the adapter's name.
+_ENDINGS = {
+    r"lora_A{name}\.weight": "a",
+    r"lora_B{name}\.weight": "b",
+    r"lora_B{name}\.bias": "lora_bias",
+    r"lora_embedding_A{name}": "embedding_a",
+    r"lora_embedding_B{name}": "embedding_b",
+    r"lora_magnitude_vector{name}(?:\.weight)?": "magnitude",
+    r"token_adapter\.trainable_tokens_delta{name}": "tokens",
+}
+_ROLES = [
+    (re.compile(r"(.+)\." + ending.format(name=r"(?:\.default)?")), role) for ending, role in _ENDINGS.items()
+]
+_SAVED = re.compile(r"\.modules_to_save(?:\.default)?(?=\.)")
+_WRAPPED = re.compile(r"\.(?:base_layer|original_module|token_adapter)(?=\.)")
+_OTHER_BASE = "Is it for another base model?"
+
+
+@dataclass
+class Stored:
+    """An adapter's keys for one tensor of the base, by role. `module` is in the adapter's own spelling."""
+
+    module: str
+    keys: dict[str, str] = field(default_factory=dict)
+    replacement: str | None = None  # the key of the tensor's new value, which may be a tied twin's
+    rank: int = 0
+
+
+@dataclass(eq=False)
+class Outline:
+    folder: Path
+    config: PeftConfig
+    tensors: Tensors
+    stored: dict[str, Stored]  # by the base tensor's name, in the family's spelling
+
+    @property
+    def rank(self) -> int:
+        return max(each.rank for each in self.stored.values())
+
+
+@lru_cache(maxsize=1 << 14)  # Thousands of adapters share their keys.
+def _parse(key: str) -> tuple[str, str]:
+    """The name of the base tensor that a key is about, in the adapter's spelling, and the key's role."""
+    key = key.removeprefix(PREFIX)
+    for pattern, role in _ROLES:
+        if match := pattern.fullmatch(key):
+            return f"{_WRAPPED.sub('', match[1] + '.')}weight", role
+    if _SAVED.search(key):
+        return _SAVED.sub("", key), "saved"
+    return _WRAPPED.sub("", key), "base" if _WRAPPED.search(key) else "plain"
+
+
+def place_keys(base: BaseWeights, config: PeftConfig, tensors: Tensors) -> dict[str, Stored]:
+    stored: dict[str, Stored] = {}
+    for key in sorted(tensors.shapes):
+        spelled, role = _parse(key)
+        name, module = base.family.respell(spelled), spelled.rpartition(".")[0]
+        if name not in base.places:
+            raise AdapterError(f"{key} fits nowhere in this model. {_OTHER_BASE}")
+        if role == "plain":
+            role = "saved" if config.saves_copy_of(module) else "base"
+        if stored.setdefault(name, Stored(module)).keys.setdefault(role, key) != key:
+            raise AdapterError(f"{key} is stored twice, under different spellings.")
+    if not stored:
+        raise AdapterError("its weights file holds no tensors.")
+    for each in stored.values():
+        each.replacement = each.keys.get("saved") or each.keys.get("base")
+    if base.tied:
+        _follow_tie(base.tied, stored, config)
+    for name, each in stored.items():
+        _check_shapes(base, name, each, config, tensors)
+    if config.trains_tokens and not any("tokens" in each.keys for each in stored.values()):
+        raise AdapterError("it sets trainable_token_indices, but holds no trainable_tokens_delta.")
+    return stored
+
+
+def _follow_tie(tied: tuple[str, ...], stored: dict[str, Stored], config: PeftConfig) -> None:
+    """Overwriting one of a tied pair overwrites both. A saved copy is shared only on request."""
+    for name, twin in (tied, tied[::-1]):
+        keys = stored[twin].keys if twin in stored else {}
+        if shared := (config.keeps_tie and keys.get("saved")) or keys.get("base"):
+            own = stored.setdefault(name, Stored(name.rpartition(".")[0]))
+            own.replacement = own.replacement or shared
+
+
+def _check_shapes(base: BaseWeights, name: str, stored: Stored, config: PeftConfig, tensors: Tensors) -> None:
+    place, keys, module = base.places[name], stored.keys, stored.module
+    rows, *columns = place.shape
+
+    def require(key: str, *shape: int) -> None:
+        if (found := tuple(tensors.shapes[key])) != shape:
+            raise AdapterError(f"{key} has shape {found}, but this model needs {shape}. {_OTHER_BASE}")
+
+    if stored.replacement:
+        if place.path in (EMBEDDING, HEAD):  # a vocabulary may be resized
+            rows = (tensors.shapes[stored.replacement] or (rows,))[0] or rows
+        require(stored.replacement, rows, *columns)
+    layer = base.modules[place.path]
+    roles = keys.keys() - {"saved", "base"}
+    if "tokens" in roles and place.path in (EMBEDDING, HEAD):
+        ids = config.trained_tokens(module)
+        if not ids or len(set(ids)) != len(ids) or max(ids) >= rows:
+            raise AdapterError(
+                f"{keys['tokens']} needs distinct trainable_token_indices below its {rows} rows."
+            )
+        require(keys["tokens"], len(ids), *columns)
+        roles -= {"tokens"}
+    if not roles:
+        return
+    is_table = isinstance(layer, Embedding)
+    pair = ("embedding_a", "embedding_b") if is_table else ("a", "b")
+    expected = {*pair, *["magnitude"] * config.use_dora, *["lora_bias"] * (config.lora_bias and not is_table)}
+    if not isinstance(layer, Embedding | Linear) or place.kind != "weight":
+        raise AdapterError(f"{keys[min(roles)]} fits no linear layer or embedding of this model.")
+    if unexpected := roles - expected:
+        raise AdapterError(
+            f"{keys[min(unexpected)]} does not go with this layer or with adapter_config.json."
+        )
+    if missing := expected - roles:
+        spelled = {"a": "lora_A", "b": "lora_B", "magnitude": "lora_magnitude_vector (use_dora)"}
+        role = min(missing)
+        raise AdapterError(f"{keys[min(roles)]} has no {spelled.get(role, role)} to go with it.")
+    rank = stored.rank = (tensors.shapes[keys[pair[0]]] or (0,))[0]
+    if is_table:
+        require(keys["embedding_a"], rank, rows)
+        require(keys["embedding_b"], *columns, rank)
+    else:
+        require(keys["a"], rank, *columns)
+        require(keys["b"], rows, rank, *[1] * (len(columns) - 1))
+    if not 0 < rank == config.rank(module):
+        raise AdapterError(
+            f"{module} has rank {rank}, but adapter_config.json gives it r={config.rank(module)}."
+        )
+    if config.use_dora:  # A convolution's has axes of length one.
+        shape = tuple(tensors.shapes[keys["magnitude"]])
+        width = columns[0] if is_table else rows
+        require(keys["magnitude"], *((1, width, *[1] * (len(shape) - 2)) if len(shape) > 1 else (width,)))
+    if "lora_bias" in roles:
+        require(keys["lora_bias"], rows)

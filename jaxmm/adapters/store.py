@@ -1,0 +1,89 @@
+"""Adapters on the host: registered from their headers, read on demand, and kept in a bounded cache."""
+
+import functools
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jaxmm.adapters.adapter import Adapter, Needs, build_adapter, needs_of
+from jaxmm.adapters.outline import Outline
+from jaxmm.adapters.peft_reader import PeftReader
+from jaxmm.checkpoints import adapter_weight_files, files
+from jaxmm.errors import AdapterError
+
+
+def _signature(folder: Path) -> list[tuple[int, int]] | None:
+    """Tells whether an adapter's files are still the ones that were registered."""
+    try:
+        paths = [folder / files.ADAPTER_CONFIG, *adapter_weight_files(folder)]
+        return [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    except OSError:
+        return None
+
+
+@dataclass(eq=False)
+class Registered:
+    folder: Path
+    needs: Needs
+    signature: list[tuple[int, int]] | None
+    cached: Adapter | None = None
+    reading: threading.Lock = field(default_factory=threading.Lock)
+
+
+class AdapterStore:
+    """Holds the weights of the `capacity` adapters that were last used. Thread-safe."""
+
+    def __init__(self, reader: PeftReader, capacity: int) -> None:
+        self._reader, self.capacity = reader, capacity
+        self._recent: OrderedDict[Registered, None] = OrderedDict()
+        self._lock = threading.Lock()
+        self._known_needs: list[Needs] = []
+        read = functools.cache(reader.base.tensors.read)
+        self._read_table = lambda name: read(reader.base.stored[name])
+        self.reads = 0
+
+    def register(self, folder: Path, *, read: bool) -> tuple[Registered, Outline]:
+        """Check an adapter's settings, names and shapes; with `read`, also its weights, which are kept."""
+        signature = _signature(folder) if (folder / files.ADAPTER_CONFIG).exists() else None
+        outline = self._reader.outline(folder)
+        needs = needs_of(outline, self._reader.base)
+        if needs.vocab_size > needs.embedding_rows:
+            raise AdapterError(
+                f"its head has {needs.vocab_size} tokens, and its embedding only {needs.embedding_rows}."
+            )
+        if needs not in self._known_needs:  # One copy serves the many adapters that are alike.
+            self._known_needs = [needs, *self._known_needs[:15]]
+        registered = Registered(
+            folder.absolute(), self._known_needs[self._known_needs.index(needs)], signature
+        )
+        if read:
+            registered.cached = self._read(outline)
+        return registered, outline
+
+    def get(self, registered: Registered) -> Adapter:
+        with registered.reading:
+            if (adapter := registered.cached) is None:
+                self._require_unchanged(registered)
+                adapter = self._read(self._reader.outline(registered.folder))
+                self._require_unchanged(registered)
+            with self._lock:
+                registered.cached = adapter
+                self._recent[registered] = None
+                self._recent.move_to_end(registered)
+                while len(self._recent) > self.capacity:
+                    self._recent.popitem(last=False)[0].cached = None
+        return adapter
+
+    def forget(self, registered: Registered) -> None:
+        """Calls under way may still use it, so its weights go when the last of them does."""
+        with self._lock:
+            self._recent.pop(registered, None)
+
+    def _read(self, outline: Outline) -> Adapter:
+        self.reads += 1
+        return build_adapter(self._reader.read_changes(outline), outline, self._reader.base, self._read_table)
+
+    def _require_unchanged(self, registered: Registered) -> None:
+        if not registered.folder.is_dir() or _signature(registered.folder) != registered.signature:
+            raise AdapterError(f"{registered.folder} has changed since it was registered. Add it again.")

@@ -1,0 +1,141 @@
+"""The decoder's two kinds of attention over a paged pool: of keys and values, and of latents."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxmm.layers.basic import RMSNorm
+from jaxmm.layers.config import DecoderConfig
+from jaxmm.layers.linear import Linear
+from jaxmm.layers.rotary import rotate
+from jaxmm.layers.routing import MixedRouting, own_rows
+from pallas_kernels import Backend
+from pallas_kernels.lora.xla import add_by_tile
+from pallas_kernels.paged_attention import AttentionSpec, paged_attention
+
+LATENT_NORM_EPSILON = 1e-6  # whatever the config gives the other norms
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class StepContext:
+    """What a step works out once for all its layers."""
+
+    routing: MixedRouting
+    rotation: tuple[jax.Array, jax.Array]
+    pages: jax.Array  # [tokens], where each token's key and value go; past the pool for padding
+    page_offsets: jax.Array  # [tokens]
+    attention_plan: Any
+    attention_backend: Backend = field(metadata={"static": True})
+
+    def attend(
+        self, queries: jax.Array, entries: jax.Array, pool: jax.Array, spec: AttentionSpec
+    ) -> tuple[jax.Array, jax.Array]:
+        """Write entries [tokens, 1 or 2, kv_heads, width] to the pool, and attend to it. Returns both."""
+        # Indexing every axis but the last keeps XLA from transposing, and so copying, the pool.
+        places = (
+            self.pages[:, None, None],
+            jnp.arange(entries.shape[1])[:, None],
+            jnp.arange(entries.shape[2]),
+            self.page_offsets[:, None, None],
+        )
+        pool = pool.at[places].set(entries, mode="drop")
+        plan, backend = self.attention_plan, self.attention_backend
+        return paged_attention(queries, pool, plan, spec=spec, backend=backend), pool
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: DecoderConfig, layer: int) -> None:
+        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        sharded = config.shards > 1
+        self.head_dim, self.spec = config.head_dim, config.attention_spec(layer)
+        self.qkv = Linear(config.hidden_size, queries, keys, keys, bias=config.qkv_bias)
+        self.q_norm = RMSNorm(queries, config.norm_epsilon, sharded=sharded) if config.qk_norm else None
+        self.k_norm = RMSNorm(keys, config.norm_epsilon, sharded=sharded) if config.qk_norm else None
+        self.out = Linear(queries, config.hidden_size, bias=config.out_bias, sharded=sharded)
+
+    def __call__(self, x: jax.Array, pool: jax.Array, step: StepContext) -> tuple[jax.Array, jax.Array]:
+        """x [tokens, hidden] -> the same shape, and the pool with this step's keys and values."""
+        q, k, v = self.qkv.split(x, step.routing)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q, step.routing), self.k_norm(k, step.routing)
+        q, k, v = (part.reshape(len(x), -1, self.head_dim) for part in (q, k, v))
+        q, k = rotate(q, *step.rotation), rotate(k, *step.rotation)
+        attended, pool = step.attend(q, jnp.stack([k, v], axis=1), pool, self.spec)
+        return self.out(attended.reshape(len(x), -1), step.routing), pool
+
+
+class LatentAttention(nnx.Module):
+    """Caches one latent and one rotated key a token. `kv_up` is folded into the queries and the output."""
+
+    def __init__(self, config: DecoderConfig, layer: int) -> None:
+        assert config.latent
+        query_rank, kv_rank, unrotated, values = self.latent = config.latent
+        heads, rotated, hidden = config.num_heads, config.head_dim, config.hidden_size
+        self.heads, self.spec = heads, config.attention_spec(layer)
+        self.q_down = Linear(hidden, query_rank, bias=config.qkv_bias)
+        self.q_norm = RMSNorm(query_rank, LATENT_NORM_EPSILON)
+        self.q_up = Linear(query_rank, heads * (unrotated + rotated))
+        self.kv_down = Linear(hidden, kv_rank + rotated, bias=config.qkv_bias)
+        self.kv_norm = RMSNorm(kv_rank, LATENT_NORM_EPSILON)
+        self.kv_up = Linear(kv_rank, heads * (unrotated + values))
+        self.out = Linear(heads * values, hidden, bias=config.out_bias, sharded=config.shards > 1)
+
+    def __call__(self, x: jax.Array, pool: jax.Array, step: StepContext) -> tuple[jax.Array, jax.Array]:
+        """x [tokens, hidden] -> the same shape, and the pool with this step's latents."""
+        routing = step.routing
+        q = self.q_up(self.q_norm(self.q_down(x, routing), routing), routing)
+        q, q_rotated = jnp.split(self._by_head(q), [self.latent.unrotated_dim], axis=-1)
+        queries = jnp.concatenate([self._to_latent(q, routing), rotate(q_rotated, *step.rotation)], axis=-1)
+        latent, k_rotated = jnp.split(self.kv_down(x, routing), [self.latent.kv_rank], axis=-1)
+        entries = [self.kv_norm(latent, routing)[:, None], rotate(k_rotated[:, None], *step.rotation)]
+        attended, pool = step.attend(queries, jnp.concatenate(entries, axis=-1)[:, None], pool, self.spec)
+        return self.out(self._from_latent(attended, routing).reshape(len(x), -1), routing), pool
+
+    def _by_head(self, array: jax.Array) -> jax.Array:
+        return array.reshape(*array.shape[:-1], self.heads, -1)
+
+    def _weight(self) -> jax.Array:
+        return self.kv_up.weight[...].reshape(self.heads, -1, self.latent.kv_rank)
+
+    def _to_latent(self, q: jax.Array, routing: MixedRouting) -> jax.Array:
+        """[tokens, heads, unrotated] times the transposed key projection -> [tokens, heads, kv_rank].
+
+        A bias on the keys adds the same to all of a query's scores, so it changes nothing.
+        """
+        keys = slice(self.latent.unrotated_dim)
+        if "scale" in self.kv_up.banks:
+            q = (q * (1 + self._by_head(own_rows(self.kv_up.banks["scale"], routing))[..., keys])).astype(
+                q.dtype
+            )
+
+        def update(q: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+            return _product("thr,rl->thl", _product("thd,rhd->thr", q, self._by_head(b)[..., keys]), a)
+
+        y = _product("thd,hdl->thl", q, self._weight()[:, keys])
+        bank = self.kv_up.low_rank
+        return add_by_tile(y, q, bank, routing.plans["xla"], update) if bank else y
+
+    def _from_latent(self, attended: jax.Array, routing: MixedRouting) -> jax.Array:
+        """[tokens, heads, kv_rank] through the value projection -> [tokens, heads, value_dim]."""
+        values, banks = slice(self.latent.unrotated_dim, None), self.kv_up.banks
+
+        def update(attended: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+            shrunk = _product("thl,rl->thr", attended, a)
+            return _product("thr,rhd->thd", shrunk, self._by_head(b)[..., values])
+
+        y = _product("thl,hdl->thd", attended, self._weight()[:, values])
+        if bank := self.kv_up.low_rank:
+            y = add_by_tile(y, attended, bank, routing.plans["xla"], update)
+        if "scale" in banks:
+            y *= 1 + self._by_head(own_rows(banks["scale"], routing))[..., values]
+        if "bias" in banks:
+            y += self._by_head(own_rows(banks["bias"], routing))[..., values]
+        return y.astype(attended.dtype)
+
+
+def _product(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.einsum(spec, left, right, precision="highest")

@@ -1,0 +1,57 @@
+"""Which adapter each row of a layer's input gets."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import Backend
+from pallas_kernels.lora import Bank, Segments, add_lora, plan_lora, unsupported
+from pallas_kernels.lora.xla import slot_update
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class MixedRouting:
+    """Runs of rows under different adapters, as in a decoder step."""
+
+    slots: jax.Array  # [rows]; negative for the base model
+    plans: dict[str, Any]
+    backend: Backend = field(metadata={"static": True})
+
+    @classmethod
+    def plan(cls, segments: Segments, num_rows: int, backend: Backend) -> "MixedRouting":
+        backends: set[Backend] = {backend, "xla"}
+        plans = {str(each): plan_lora(segments, num_rows=num_rows, backend=each) for each in backends}
+        rows = jnp.arange(num_rows)[:, None]
+        inside = (segments.starts <= rows) & (rows < segments.ends)
+        return cls(jnp.where(inside, segments.slots, -1).max(axis=1), plans, backend)
+
+    def add_updates(self, y: jax.Array, x: jax.Array, bank: Bank, parts: tuple[int, ...]) -> jax.Array:
+        # An odd width, such as a vocabulary's, sends only its own projection to the twin.
+        reason = unsupported(in_features=x.shape[1], parts=parts, rank=bank.b.shape[1], backend=self.backend)
+        backend: Backend = "xla" if reason else self.backend
+        return add_lora(y, x, bank, self.plans[backend], parts=parts, backend=backend)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class UniformRouting:
+    """Every row under one adapter, as in a tower call: two plain products."""
+
+    slots: jax.Array  # [] int32; negative for the base model
+
+    def add_updates(self, y: jax.Array, x: jax.Array, bank: Bank, parts: tuple[int, ...]) -> jax.Array:
+        def updated(y: jax.Array) -> jax.Array:
+            return (y + slot_update(x, bank, self.slots, parts)).astype(y.dtype)
+
+        return jax.lax.cond((self.slots >= 0) & (bank.used[self.slots] > 0), updated, lambda y: y, y)
+
+
+Routing = MixedRouting | UniformRouting
+
+
+def own_rows(table: jax.Array, routing: Routing) -> jax.Array:
+    """table [slots, width] -> each row's entry, broadcastable to [rows, width]; zeros for the base model."""
+    return table.at[routing.slots].get(mode="fill", fill_value=0, wrap_negative_indices=False)

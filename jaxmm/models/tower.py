@@ -1,0 +1,58 @@
+"""What the runtime and the memory plan ask of a vision tower."""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxmm.inputs.prompt import ProcessedImage
+from jaxmm.layers.routing import Routing
+from jaxmm.layers.vit import TowerAttention, ViTConfig
+
+# The arrays of one tower call. Their first axes have one length, which is the call's bucket.
+TowerInputs = dict[str, np.ndarray]
+
+
+class Tower(nnx.Module):
+    """A vision encoder with its connector. The methods here suit one that sees each crop by itself."""
+
+    config: ViTConfig
+    crop_shape: tuple[int, ...]
+    patches_per_crop: int
+    unit = "crop(s)"  # what a bucket counts
+    adds_to_embeddings = False  # if not, features take the places of their tokens' embeddings
+
+    def __call__(
+        self, inputs: dict[str, jax.Array], routing: Routing, attention: TowerAttention
+    ) -> jax.Array:
+        """One call's inputs -> features [features, decoder width]."""
+        raise NotImplementedError
+
+    def buckets(self, step_tokens: int, max_features: int) -> list[int]:
+        """The sizes to compile, ascending, where one image has at most `max_features` features."""
+        most = max(1, step_tokens // self.patches_per_crop)
+        return [1 << n for n in range(most.bit_length())]
+
+    def blank_inputs(self, bucket: int) -> TowerInputs:
+        return {"pixels": np.zeros((bucket, *self.crop_shape), np.float32)}
+
+    def calls(self, image: ProcessedImage, buckets: list[int], devices: int) -> Iterator[TowerInputs]:
+        """Cut an image into calls. `devices` calls of one bucket run side by side."""
+        pixels = image.pixels
+        while len(pixels):
+            # The buckets include 1, so none is padded.
+            crops = max(bucket for bucket in buckets if bucket == 1 or bucket * devices <= len(pixels))
+            for _ in range(min(devices, len(pixels))):
+                yield {"pixels": pixels[:crops]}
+                pixels = pixels[crops:]
+
+    def join(self, image: ProcessedImage, outputs: list[np.ndarray]) -> np.ndarray:
+        """The outputs of an image's calls -> [image.num_features, decoder width], in the prompt's order."""
+        return np.concatenate(outputs)
+
+    def workspace_bytes(self, bucket: int, itemsize: int) -> int:
+        """A generous estimate of a call's temporary memory, where a weight takes `itemsize` bytes."""
+        vit, patches = self.config, self.patches_per_crop
+        per_patch = 8 * vit.num_heads * patches + itemsize * (2 * vit.intermediate_size + 8 * vit.hidden_size)
+        return bucket * patches * per_patch

@@ -1,0 +1,97 @@
+"""Where each tensor of a checkpoint belongs in a model, with every one accounted for."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmm.checkpoints import Checkpoint
+from jaxmm.errors import CheckpointError
+from jaxmm.layers.linear import Linear
+from jaxmm.models import family_of
+from jaxmm.models.family import EMBEDDING, HEAD, modules, parameters
+
+# Old checkpoints store this buffer, which transformers recomputes from the config.
+IGNORED_TENSORS = (".rotary_emb.inv_freq",)
+
+
+class Place(NamedTuple):
+    """A tensor fills `rows` of one parameter, which are `parts` of the projections that its module fuses."""
+
+    path: str
+    kind: str
+    shape: tuple[int, ...]
+    rows: slice
+    parts: range
+
+
+class NameMap:
+    """An abstract model, and the place of each tensor that its config implies, in the family's spelling."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.family = family_of(config)
+        self.model = self.family.build(config)
+        self.modules = modules(self.model)
+        self.places: dict[str, Place] = {}
+        # Biases that the base lacks and an adapter may add.
+        self.absent_biases: dict[str, Place] = {}
+        for path, module in self.modules.items():
+            for kind, parameter in parameters(module).items():
+                self.places |= self._places(path, kind, parameter.shape)
+            if isinstance(module, Linear) and module.bias is None:
+                self.absent_biases |= self._places(path, "bias", (sum(module.parts),))
+        paths = (EMBEDDING, HEAD) if self.model.tied_head else ()
+        self.tied = tuple(self.family.source_tensors(path, "weight")[0] for path in paths)
+
+    def _places(self, path: str, kind: str, shape: tuple[int, ...]) -> dict[str, Place]:
+        names, parts = self.family.source_tensors(path, kind), getattr(self.modules[path], "parts", shape[:1])
+        if len(names) == 1:
+            return {names[0]: Place(path, kind, shape, slice(0, shape[0]), range(len(parts)))}
+        return {
+            name: Place(path, kind, (rows, *shape[1:]), slice(end - rows, end), range(part, part + 1))
+            for part, (name, rows, end) in enumerate(zip(names, parts, accumulate(parts), strict=True))
+        }
+
+
+class BaseWeights(NameMap):
+    """A checkpoint whose names and shapes fit its config. `stored` gives each tensor's name on disk."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint.config)
+        self.tensors, folder = checkpoint.tensors, checkpoint.folder
+        stored = self.stored = dict[str, str]()
+        for name in self.tensors.shapes:
+            if (
+                not name.endswith(IGNORED_TENSORS)
+                and stored.setdefault(self.family.respell(name), name) != name
+            ):
+                raise CheckpointError(f"{folder} holds {name} twice, under different spellings.")
+        # Either of a tied pair stands for the other. Where both are stored, transformers too uses both.
+        for name, twin in zip(self.tied, reversed(self.tied), strict=True):
+            if twin in stored:
+                stored.setdefault(name, stored[twin])
+        if missing := self.places.keys() - stored.keys():
+            raise CheckpointError(f"{folder} lacks the tensor {_listed(missing)}.")
+        if left_over := [stored[name] for name in stored.keys() - self.places.keys()]:
+            raise CheckpointError(
+                f"{folder} holds {_listed(left_over)}, for which its config.json has no place."
+            )
+        for name, place in self.places.items():
+            if (found := tuple(self.tensors.shapes[stored[name]])) != place.shape:
+                raise CheckpointError(
+                    f"{stored[name]} in {folder} has shape {found}, but config.json implies {place.shape}."
+                )
+
+    def read(self, name: str) -> np.ndarray:
+        return self.tensors.read(self.stored[name])
+
+
+def check_checkpoint(checkpoint: Checkpoint) -> dict[str, str]:
+    """Check names and shapes against the config. Returns each expected tensor's name as it is stored."""
+    return BaseWeights(checkpoint).stored
+
+
+def _listed(names: Iterable[str]) -> str:
+    first, *others = sorted(names)
+    return first + (f" and {len(others)} more" if others else "")

@@ -1,0 +1,66 @@
+"""The base weights on the device, as flat lists that programs take."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxmm.models.family import EMBEDDING, HEAD, Model, modules, parameters
+from jaxmm.models.weights import BaseWeights
+from jaxmm.runtime.sharding import Sharding
+
+Key = tuple[str, str]  # a module's path, and the kind of one of its parameters
+SAMPLED_VALUES = 1024
+
+
+class Flat(NamedTuple):
+    """A module as leaves and a static structure, since flattening one takes milliseconds."""
+
+    structure: Any
+    keys: list[Key]
+    leaves: list[Any]
+
+    def replacing(self, arrays: Mapping[Key, Any]) -> "Flat":
+        return self._replace(leaves=[arrays.get(*pair) for pair in zip(self.keys, self.leaves, strict=True)])
+
+
+def flatten(module: nnx.Module, path: str) -> Flat:
+    """An abstract module that is at `path` in its model."""
+    key_of = {
+        id(parameter.get_value()): (f"{path}.{inner}".rstrip("."), kind)
+        for inner, each in modules(module).items()
+        for kind, parameter in parameters(each).items()
+    }
+    leaves, structure = jax.tree.flatten(module)
+    return Flat(structure, [key_of[id(leaf)] for leaf in leaves], leaves)
+
+
+def load_weights(
+    base: BaseWeights, share: Model, sharding: Sharding, dtype: np.dtype
+) -> tuple[dict[Key, jax.Array], bytes]:
+    """Load one fused tensor at a time. Also returns a hash of a sample of each, which tells models apart."""
+    weights: dict[Key, jax.Array] = {}
+    digest = hashlib.sha256()
+    for path, module in sorted(modules(share).items()):
+        for kind, parameter in parameters(module).items():
+            if path == HEAD and base.tied and _stores_one_table(base):
+                weights[path, kind] = weights[EMBEDDING, kind]
+                continue
+            parts = [base.read(name) for name in base.family.source_tensors(path, kind)]
+            array = np.concatenate(parts, dtype=dtype, casting="unsafe")
+            digest.update(array.reshape(-1)[:: max(1, array.size // SAMPLED_VALUES)].tobytes())
+            weights[path, kind] = sharding.put(array, parameter.shape, base.modules[path], module)
+    return weights, digest.digest()
+
+
+def _stores_one_table(base: BaseWeights) -> bool:
+    """A .bin file stores a tied pair under both names."""
+    if base.model.decoder.config.extra_embedding_rows:
+        return False
+    embedding, head = base.tied
+    return base.stored[embedding] == base.stored[head] or np.array_equal(
+        base.read(embedding), base.read(head)
+    )

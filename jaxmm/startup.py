@@ -1,0 +1,150 @@
+"""Starting an engine. All that can be refused is read before the weights, which take longest."""
+
+import logging
+import os
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jaxmm.adapters.peft_config import PeftConfig
+from jaxmm.adapters.peft_reader import PeftReader, is_adapter
+from jaxmm.adapters.store import AdapterStore
+from jaxmm.checkpoints import Checkpoint, locate, open_checkpoint, read_adapter_config, unquantised_name
+from jaxmm.core import Core
+from jaxmm.errors import AdapterError, CheckpointError, InputError
+from jaxmm.inputs import files
+from jaxmm.inputs.builder import PromptBuilder
+from jaxmm.options import Options
+from jaxmm.registry import Registry, Source, all_needs, stop_token_ids
+from jaxmm.runtime.device import start_devices
+from jaxmm.runtime.kernels import KernelChoice
+from jaxmm.runtime.memory import free_bytes, plan_memory
+from jaxmm.runtime.runner import Runner
+from jaxmm.runtime.sharding import Sharding, one_share
+from jaxmm.scheduling.scheduler import Scheduler
+from jaxmm.scheduling.sequence import PAGE_SIZE
+from jaxmm.service import Service
+
+logger = logging.getLogger("jaxmm")
+
+
+def start_service(
+    model: Source,
+    options: Options,
+    *,
+    adapters: Mapping[str, Source] | None,
+    default_adapter: str | None,
+    revision: str | None,
+    chat_template: Source | None,
+    mm_processor_kwargs: dict[str, Any] | None,
+) -> Service:
+    if not isinstance(adapters, Mapping | None):
+        raise InputError(
+            f"adapters must map names to sources, as in {{'shop': 'runs/shop'}}, not {adapters!r}."
+        )
+    sources, name, folder = dict(adapters or {}), os.fspath(model), locate(model, revision=revision)
+    located: dict[str, Path] = {}
+    if is_adapter(folder):
+        if name not in sources:
+            sources[name], located[name] = model, folder
+        default_adapter = name if default_adapter is None else default_adapter
+        name, checkpoint = _open_base(name, folder)
+    else:
+        checkpoint = open_checkpoint(folder)
+
+    reader = PeftReader(checkpoint)
+    base, config = reader.base, reader.base.model.decoder.config
+    builder = PromptBuilder(
+        checkpoint.folder,
+        config=checkpoint.config,
+        vocab_size=config.embedding_rows,
+        make_image_processor=base.family.make_image_processor,
+        chat_template=chat_template,
+        mm_processor_kwargs=mm_processor_kwargs,
+        source_name=name,
+    )
+    eos_token_ids = _eos_token_ids(checkpoint, builder.eos_token_id)
+    store = AdapterStore(reader, options.cached_adapters)
+    registry = Registry(store, builder, base_name=name, max_rank=options.max_lora_rank)
+    entries = {
+        each: registry.check(each, source, folder=located.get(each), read=index < options.max_loras)
+        for index, (each, source) in enumerate(sources.items())
+    }
+    registry.add(entries)
+    if default_adapter is not None:
+        registry.lookup()(default_adapter)
+        registry.default = default_adapter
+
+    devices = start_devices(options.gpu_memory_utilization)
+    share = one_share(base.model, options.tensor_parallel_size, len(devices))
+    devices = devices[: options.tensor_parallel_size]
+    on_cpu = devices[0].platform == "cpu"
+    free = min(free_bytes(device, options.gpu_memory_utilization) for device in devices)
+    plan = plan_memory(
+        share,
+        options,
+        free=free // len(devices) if on_cpu else free,
+        on_cpu=on_cpu,
+        needs=all_needs(entries),
+    )
+    choice = KernelChoice(options.kernels, share, devices[0], plan.dtype)
+    make_scheduler = partial(
+        Scheduler,
+        num_pages=plan.num_pages,
+        max_loras=plan.max_loras,
+        max_num_seqs=plan.max_num_seqs,
+        max_num_batched_tokens=plan.step_tokens,
+        prefix_caching=options.enable_prefix_caching,
+    )
+    service = Service(
+        model_name=name,
+        folder=checkpoint.folder,
+        device_kind=devices[0].device_kind,
+        vocab_size=config.vocab_size,
+        embedding_width=config.hidden_size,
+        eos_token_ids=eos_token_ids,
+        prompt_options=repr(
+            (chat_template and files.read_template_argument(chat_template), mm_processor_kwargs)
+        ),
+        plan=plan,
+        choice=choice,
+        registry=registry,
+        core=Core(Runner(base, share, Sharding(devices), plan, choice), make_scheduler),
+    )
+    service.register({})
+    logger.info(
+        "%s on %s%s, %s, %s kernels, KV pool of %s tokens (%.2f GiB)",
+        *(name, f"{len(devices)} x " * (len(devices) > 1), service.device_kind, plan.dtype, choice.name),
+        *(f"{plan.num_pages * PAGE_SIZE:,}", plan.num_pages * plan.page_bytes * len(devices) / 2**30),
+    )
+    return service
+
+
+def _open_base(adapter: str, folder: Path) -> tuple[str, Checkpoint]:
+    """The model that an adapter says it was trained on."""
+    try:
+        config = PeftConfig(read_adapter_config(folder))
+    except (AdapterError, CheckpointError) as error:
+        raise AdapterError(f"Adapter {adapter!r}: {error}") from None
+    original = unquantised_name(config.base_model)
+    way_out = (
+        f"Name the base: Engine({repr(original) if original else 'BASE'}, adapters={{'mine': {adapter!r}}}, "
+        "default_adapter='mine')."
+    )
+    if not config.base_model:
+        raise AdapterError(f"{adapter} is an adapter that does not say its base model. {way_out}")
+    try:
+        return config.base_model, open_checkpoint(locate(config.base_model, revision=config.base_revision))
+    except CheckpointError as error:
+        raise AdapterError(
+            f"{adapter} is an adapter, and its base model cannot be had: {error} {way_out}"
+        ) from None
+
+
+def _eos_token_ids(checkpoint: Checkpoint, tokenizer_eos: int | None) -> frozenset[int]:
+    config = checkpoint.config
+    for settings in (checkpoint.generation_config, config, config.get("text_config") or {}):
+        if settings.get("eos_token_id") is not None:
+            return stop_token_ids(settings)
+    return frozenset(() if tokenizer_eos is None else (tokenizer_eos,))
