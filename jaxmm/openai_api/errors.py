@@ -1,0 +1,31 @@
+"""Errors in OpenAI's form."""
+
+from typing import Any
+
+from jaxmm.errors import AdapterError, InputError, JaxmmError
+
+MAX_MESSAGE_LENGTH = 1000  # a message may quote a value of any size
+
+
+class ApiError(InputError):
+    """A refusal with its own HTTP status, OpenAI's code for it, or the field that caused it."""
+
+    def __init__(
+        self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+
+def error_body(error: BaseException) -> tuple[int, dict[str, Any]]:
+    """The HTTP status and the body. An unexpected error's own words are for the log, not for the client."""
+    status, code, param = 400 if isinstance(error, InputError | AdapterError) else 500, None, None
+    message = str(error) if isinstance(error, JaxmmError) else f"Internal error: {type(error).__name__}."
+    if isinstance(error, ApiError):
+        status, code, param = error.status, error.code, error.param
+    elif isinstance(error, RecursionError):
+        status, message = 400, "The body is nested too deeply."
+    if len(message) > MAX_MESSAGE_LENGTH:
+        message = f"{message[: MAX_MESSAGE_LENGTH // 2]} ... {message[-MAX_MESSAGE_LENGTH // 2 :]}"
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}

@@ -1,0 +1,89 @@
+"""Log-probabilities in OpenAI's two forms, which name tokens by their text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from jaxmm.detokenizer import Detokenizer
+from jaxmm.request import SamplingParams
+
+# A token, its log-probability, and the likeliest tokens with theirs. A prompt's first token has neither.
+Score = tuple[int, float | None, dict[int, float] | None]
+FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
+_ALL_TOKENS = SamplingParams(skip_special_tokens=False)
+
+
+class TokenNames(Detokenizer):
+    """Each token alone, as it reads in the middle of a text."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        super().__init__(tokenizer, [], _ALL_TOKENS)
+        self._follows_text = True
+
+    def spell(self, token: int) -> tuple[str, bytes]:
+        data = self._token_bytes(token)
+        try:
+            return data.decode(), data
+        except UnicodeDecodeError:  # Part of a character. U+FFFD would give many tokens one name.
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
+
+
+class Offsets:
+    """Where each generated token starts in a choice's text."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool, start: int
+    ) -> None:
+        self._text = Detokenizer(tokenizer, prompt, SamplingParams(skip_special_tokens=skip_special_tokens))
+        self._next = start
+
+    def add(self, token: int) -> int:
+        self._text.add(token)
+        start, self._next = self._next, self._next + len(self._text.take_new_text())
+        return start
+
+    @staticmethod
+    def in_prompt(prompt: str, tokens: list[int], tokenizer: Tokenizer) -> list[int]:
+        """The same for a prompt, which lacks a BOS or a first space that the tokenizer added."""
+        text, starts = Detokenizer(tokenizer, [], _ALL_TOKENS), [0]
+        for token in tokens:
+            text.add(token)
+            piece = text.take_new_text()
+            found = (
+                each for each in (piece, piece.removeprefix(" "), "") if prompt.startswith(each, starts[-1])
+            )
+            starts.append(starts[-1] + len(next(found)))
+        return starts[:-1]
+
+
+def chat_logprobs(scores: Sequence[Score], names: TokenNames) -> dict[str, Any]:
+    def entry(token: int, logprob: float | None) -> dict[str, Any]:
+        name, data = names.spell(token)
+        return {"token": name, "logprob": _finite(logprob), "bytes": list(data)}
+
+    content = [
+        entry(token, logprob) | {"top_logprobs": [entry(*each) for each in (top or {}).items()]}
+        for token, logprob, top in scores
+    ]
+    return {"content": content, "refusal": None}
+
+
+def completion_logprobs(scores: Sequence[Score], names: TokenNames, offsets: list[int]) -> dict[str, Any]:
+    """As in OpenAI's, the token that was chosen is always among the top ones."""
+    tops: list[dict[str, float | None] | None] = []
+    for token, logprob, top in scores:
+        named: dict[str, float | None] = {}
+        for other, value in ((top or {}) | {token: logprob}).items():
+            named.setdefault(names.spell(other)[0], _finite(value))  # of two that read alike, the likelier
+        tops.append(None if logprob is None else named)
+    return {
+        "tokens": [names.spell(token)[0] for token, _, _ in scores],
+        "token_logprobs": [_finite(logprob) for _, logprob, _ in scores],
+        "top_logprobs": tops,
+        "text_offset": offsets,
+    }
+
+
+def _finite(logprob: float | None) -> float | None:
+    return None if logprob is None else max(FLOOR, logprob)
