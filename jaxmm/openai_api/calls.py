@@ -64,6 +64,7 @@ class TextCall(Call):
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
+    OPENING: ClassVar[tuple[Json, ...]] = ()  # what a stream sends before a choice's first piece
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     created: int = field(default_factory=lambda: int(time.time()))
@@ -79,11 +80,16 @@ class TextCall(Call):
 
     def chunk_writer(
         self, index: int, prompt_token_ids: list[int], tokenizer: Tokenizer
-    ) -> Callable[[Piece], Json]:
+    ) -> Callable[[Piece], list[Json]]:
         """Turns one choice's pieces, in order, into the chunks of a stream."""
         head = self._head(self.CHUNK_OBJECT) | ({"usage": None} if self.include_usage else {})
-        write = self._delta_writer(prompt_token_ids, tokenizer)
-        return lambda piece: head | {"choices": [{"index": index, **write(piece)}]}
+        delta, opening = self._delta_writer(prompt_token_ids, tokenizer), list(self.OPENING)
+
+        def write(piece: Piece) -> list[Json]:
+            choices, opening[:] = [*opening, delta(piece)], []
+            return [head | {"choices": [{"index": index, **choice}]} for choice in choices]
+
+        return write
 
     def usage_chunk(self, results: list[Result]) -> Json:
         return self._head(self.CHUNK_OBJECT) | {"choices": [], "usage": self.usage(results)}
@@ -118,21 +124,20 @@ class TextCall(Call):
 @dataclass
 class ChatCall(TextCall):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    # In a chunk of its own, since OpenAI's client counts a first chunk's log-probabilities twice.
+    OPENING = ({"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None},)
 
     def _choice(self, request: Request, sample: Result, tokenizer: Tokenizer) -> Json:
         choice = self._delta_writer([], tokenizer)(_whole(sample))
-        return {"message": choice.pop("delta") | {"refusal": None}, **choice}
+        return {"message": {"role": "assistant", **choice.pop("delta"), "refusal": None}, **choice}
 
     def _delta_writer(self, prompt_token_ids: list[int], tokenizer: Tokenizer) -> Callable[[Piece], Json]:
-        names, opening = self._token_names(tokenizer), {"role": "assistant"}
-
-        def write(piece: Piece) -> Json:
-            delta = opening | {"content": piece.text}
-            opening.clear()
-            logprobs = names and chat_logprobs(piece.scores, names)
-            return {"delta": delta, "logprobs": logprobs, "finish_reason": piece.finish_reason}
-
-        return write
+        names = self._token_names(tokenizer)
+        return lambda piece: {
+            "delta": {"content": piece.text},
+            "logprobs": names and chat_logprobs(piece.scores, names),
+            "finish_reason": piece.finish_reason,
+        }
 
 
 @dataclass

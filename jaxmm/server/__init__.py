@@ -1,0 +1,1 @@
+"""`jaxmm serve`: OpenAI's HTTP API over one engine."""

@@ -1,0 +1,113 @@
+"""Completions, chats and embeddings: from a body, through the running batch, to a response or a stream."""
+
+import asyncio
+import dataclasses
+import json
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+from tokenizers import Tokenizer
+
+from jaxmm.engine import Engine
+from jaxmm.errors import InputError
+from jaxmm.generation import Generation
+from jaxmm.inputs.messages import all_text
+from jaxmm.inputs.policy import ImagePolicy, guard
+from jaxmm.openai_api import ApiError, Call, parse_body
+from jaxmm.openai_api.calls import TextCall
+from jaxmm.registry import Finder
+from jaxmm.server.batcher import Batcher, Job
+from jaxmm.server.gate import json_response, report
+from jaxmm.server.metrics import Metrics
+from jaxmm.server.models import Models
+
+WORKERS = 8
+# Tokenizing megabytes takes seconds and gigabytes, only to find that they do not fit.
+MAX_CHARACTERS_PER_TOKEN = 64
+
+
+def read_json(body: bytearray) -> Any:
+    try:
+        return json.loads(body)
+    except ValueError as error:
+        raise ApiError(f"The body is not JSON: {error}.") from None
+
+
+class Answers:
+    """An ASGI endpoint, and not a function, so that a job lasts exactly as long as its response."""
+
+    def __init__(
+        self, engine: Engine, batcher: Batcher, models: Models, metrics: Metrics, policy: ImagePolicy
+    ) -> None:
+        self._service, self._batcher = engine._service, batcher
+        self._models, self._metrics, self._policy = models, metrics, policy
+        self._workers = ThreadPoolExecutor(WORKERS, thread_name_prefix="jaxmm-inputs")
+        # Processed images are far larger than their files, so the rest of the queue waits unprepared.
+        self._places = asyncio.Semaphore(2 * self._service.plan.max_num_seqs + WORKERS)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = await asyncio.to_thread(self._parse, scope["path"], scope.pop("body"))
+        call.model, adapter = self._models.resolve(call.model)
+        find = self._service.registry.lookup()  # from here on, replacing the adapter does not touch this call
+        tokenizer = find(adapter).builder.tokenizer
+        async with self._places:
+            loop = asyncio.get_running_loop()
+            generations = await loop.run_in_executor(self._workers, self._prepare, call, adapter, find)
+            job = Job(generations, stream=call.stream)
+            try:
+                with self._batcher.running(job):
+                    if isinstance(call, TextCall) and call.stream:
+                        events = _events(call, job, tokenizer, scope)
+                        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+                        stream = StreamingResponse(events, headers=headers, media_type="text/event-stream")
+                        return await stream.stream_response(send)
+                    results = await job.results()
+            finally:
+                self._metrics.count_tokens(call.model, job, scope["arrival"])
+        response = await asyncio.to_thread(lambda: json_response(call.response(results, tokenizer)))
+        await response(scope, receive, send)
+
+    def _parse(self, url: str, body: bytearray) -> Call:
+        call = parse_body(url, read_json(body), base_names=())  # Models resolves the name
+        limit = self._service.max_model_len
+        for request, _ in call.tasks:
+            if (
+                length := len(all_text([request.prompt, request.messages]))
+            ) > MAX_CHARACTERS_PER_TOKEN * limit:
+                raise InputError(
+                    f"The prompt has {length:,} characters, and max_model_len is {limit} tokens."
+                )
+        return call
+
+    def _prepare(self, call: Call, adapter: str, find: Finder) -> list[Generation]:
+        generations = []
+        for index, (request, params) in enumerate(call.tasks):
+            try:
+                request = guard(dataclasses.replace(request, adapter=adapter), self._policy)
+                generations.append(self._service.prepare(request, params, find))
+            except InputError as error:
+                raise InputError(str(error), index=index if len(call.tasks) > 1 else None) from None
+        return generations
+
+
+async def _events(call: TextCall, job: Job, tokenizer: Tokenizer, scope: Scope) -> AsyncIterator[str]:
+    """Server-sent events. All that a step made for this client goes out in one write."""
+    prompts = [generation.prompt.token_ids for generation in job.generations for _ in generation.samples]
+    writers = [call.chunk_writer(index, prompt, tokenizer) for index, prompt in enumerate(prompts)]
+    try:
+        async for pieces in job.pieces():
+            yield "".join(_event(chunk) for index, piece in pieces for chunk in writers[index](piece))
+        results = await job.results()
+        ending = _event(call.usage_chunk(results)) if call.include_usage else ""
+    except Exception as error:  # The status is sent; OpenAI's clients raise on an event like this.
+        scope["stream_status"], body = report(error)
+        ending = _event(body)
+    yield ending + "data: [DONE]\n\n"
+
+
+def _event(content: Any) -> str:
+    # ASCII, since some clients take U+2028 and its like for the end of a line.
+    return f"data: {json.dumps(content)}\n\n"

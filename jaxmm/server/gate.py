@@ -1,0 +1,130 @@
+"""What every request passes on its way in: the key, the limits, and a watch on the connection."""
+
+import asyncio
+import hashlib
+import hmac
+import json
+import logging
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from jaxmm.errors import JaxmmError
+from jaxmm.openai_api import ApiError, error_body
+from jaxmm.server.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499  # nginx's code for it; only the metrics see it
+UPLOAD_PAUSE_SECONDS = 30  # a stalled upload would hold its place in the queue, and hold up SIGTERM
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    # A lone surrogate that a client sent goes back as JSON's own escape.
+    text = json.dumps(content, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    return Response(text.encode(errors="backslashreplace"), status, headers, "application/json")
+
+
+def report(error: Exception) -> tuple[int, dict[str, Any]]:
+    """`error_body`, and a line in the log if the fault is not the client's."""
+    status, body = error_body(error)
+    if status >= 500:
+        logger.error("A request failed: %s", error, exc_info=None if isinstance(error, JaxmmError) else error)
+    return status, body
+
+
+@dataclass
+class Gate:
+    """ASGI middleware. It leaves a POST's body in `scope["body"]`, and cancels it if the client leaves."""
+
+    app: ASGIApp
+    metrics: Metrics
+    api_keys: Collection[str]
+    max_body_bytes: int
+    max_requests: int
+    _in_flight = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        status, scope["arrival"] = CLIENT_LEFT, time.monotonic()
+        started = None
+
+        async def watched_send(message: Message) -> None:
+            nonlocal status, started
+            started = message.get("status", started)
+            await send(message)
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                status = scope.get("stream_status", started)
+
+        try:
+            if scope["path"] != "/health":
+                self._check_key(Headers(scope=scope))
+            await (self._post if scope["method"] == "POST" else self.app)(scope, receive, watched_send)
+        except Exception as error:
+            if started:
+                raise
+            code, body = report(error)
+            await json_response(body, code, _ERROR_HEADERS.get(code))(scope, receive, watched_send)
+        finally:
+            self.metrics.count_request(scope["path"], status, time.monotonic() - scope["arrival"])
+
+    def _check_key(self, headers: Headers) -> None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = hashlib.sha256(token.strip().encode("latin-1")).digest()
+        matches = [hmac.compare_digest(given, hashlib.sha256(key.encode()).digest()) for key in self.api_keys]
+        if matches and not (scheme.lower() == "bearer" and any(matches)):
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            raise ApiError(message, status=401, code="invalid_api_key")
+
+    async def _post(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._in_flight >= self.max_requests:
+            message = f"The server already holds {self.max_requests} requests (--max-requests). Try again."
+            raise ApiError(message, status=429, code="rate_limit_exceeded")
+        self._in_flight += 1
+        try:
+            with self.metrics.in_flight.track_inprogress():
+                if (body := await self._read_body(Headers(scope=scope), receive)) is not None:
+                    scope["body"] = body
+                    await self._run_while_connected(scope, receive, send)
+        finally:
+            self._in_flight -= 1
+
+    async def _read_body(self, headers: Headers, receive: Receive) -> bytearray | None:
+        """None if the client leaves."""
+        # A web page can post a form to a server on loopback, but cannot set this type.
+        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise ApiError("The body must be JSON, with 'Content-Type: application/json'.", status=415)
+        body, announced = bytearray(), int(headers.get("content-length", 0))
+        more = True
+        while max(announced, len(body)) <= self.max_body_bytes:
+            if not more:
+                return body
+            try:
+                async with asyncio.timeout(UPLOAD_PAUSE_SECONDS):
+                    message = await receive()
+            except TimeoutError:
+                raise ApiError(f"The body paused for {UPLOAD_PAUSE_SECONDS} seconds.", status=408) from None
+            if message["type"] == "http.disconnect":
+                return None
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+        raise ApiError(
+            f"The body is larger than {self.max_body_bytes:,} bytes (--max-body-bytes).", status=413
+        )
+
+    async def _run_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # After the body, the only message left is the disconnection.
+        left = asyncio.ensure_future(receive())
+        handler = asyncio.ensure_future(self.app(scope, lambda: asyncio.shield(left), send))
+        try:
+            await asyncio.wait([left, handler], return_when=asyncio.FIRST_COMPLETED)
+            if handler.done():
+                handler.result()
+        finally:
+            left.cancel()
+            handler.cancel()

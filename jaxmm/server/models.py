@@ -1,0 +1,78 @@
+"""The names that `model` can take, and adapters that come and go while the server runs."""
+
+import asyncio
+import time
+from typing import Any
+
+from jaxmm.engine import Engine
+from jaxmm.errors import InputError
+from jaxmm.openai_api import ApiError
+from jaxmm.openai_api.parsing import Fields
+from jaxmm.registry import BASE
+
+
+class Models:
+    """`names` are those under which the command's MODEL, here `source`, is served."""
+
+    def __init__(self, engine: Engine, source: str, names: list[str]) -> None:
+        self._engine, self._service, self._names = engine, engine._service, names
+        self._registry, self._created = self._service.registry, int(time.time())
+        # If MODEL is an adapter, the engine has registered it as typed, and its names must not mean the base.
+        self._main = source if source in self._registry.entries else BASE
+        self._changing = asyncio.Lock()
+        for name in names:
+            if name != self._main and name in self._registry.entries:
+                raise InputError(f"{name!r} names both the model and an adapter.")
+
+    def names(self) -> list[str]:
+        return self._names + [name for name in self._registry.entries if name != self._main]
+
+    def resolve(self, name: str | None) -> tuple[str, str]:
+        """The name to answer under, and the engine's name for the same thing."""
+        if name is None:
+            name = self._names[0] if self._registry.default == self._main else self._registry.default
+        if name in self._names:
+            return name, self._main
+        if name == BASE or name in self._registry.entries:
+            return name, name
+        names = self.names()
+        known = ", ".join(map(repr, names[:10])) + (f" and {len(names) - 10} more" if names[10:] else "")
+        message = f"The model {name!r} does not exist. Served here: {known}."
+        raise ApiError(message, status=404, code="model_not_found", param="model")
+
+    def card(self, name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "jaxmm",
+            "parent": None if name in (BASE, *self._names) else self._names[0],
+            "max_model_len": self._service.max_model_len,
+        }
+
+    async def load(self, body: Any) -> dict[str, Any]:
+        fields = Fields(body)
+        name, source = self._adapter_name(fields), fields.require("lora_path", str)
+        replace = fields.take("load_inplace", bool)
+        fields.finish()
+        async with self._changing:
+            if name in self._registry.entries and not replace:
+                raise fields.refusal("lora_name", f"{name!r} is taken. Set load_inplace to replace it.")
+            await asyncio.to_thread(self._engine.add_adapter, name, source)
+        return self.card(name)
+
+    async def unload(self, body: Any) -> dict[str, Any]:
+        fields = Fields(body)
+        name = self._adapter_name(fields)
+        fields.finish()
+        async with self._changing:
+            await asyncio.to_thread(self._engine.remove_adapter, self.resolve(name)[1])
+        return {"id": name, "object": "model", "deleted": True}
+
+    def _adapter_name(self, fields: Fields) -> str:
+        name = fields.require("lora_name", str)
+        if name in (BASE, self._main, *self._names):
+            raise fields.refusal("lora_name", f"cannot be {name!r}, which names the model.")
+        if not name.isprintable():  # it goes into logs and metrics
+            raise fields.refusal("lora_name", "must be printable text.")
+        return name

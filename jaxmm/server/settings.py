@@ -1,0 +1,119 @@
+"""The server's own flags, and vLLM's spellings of the engine's."""
+
+import ipaddress
+import json
+import logging
+import os
+import socket
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Option
+
+from jaxmm.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class ServerFlags:
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000
+    served_model_name: Annotated[
+        list[str] | None, Option(metavar="NAME...", help="Serve the model under these names, not as MODEL.")
+    ] = None
+    api_key: Annotated[
+        list[str] | None,
+        Option(metavar="KEY...", envvar=["JAXMM_API_KEY", "VLLM_API_KEY"], help="Require one of these keys."),
+    ] = None
+    allowed_local_media_path: Annotated[
+        list[str] | None, Option(metavar="FOLDER", help="Allow image files under this folder. Repeatable.")
+    ] = None
+    allowed_media_domains: Annotated[
+        list[str] | None, Option(metavar="HOST...", help="Allow image URLs on exactly these hosts.")
+    ] = None
+    allow_runtime_lora_updating: Annotated[
+        bool, Option("--allow-runtime-lora-updating", help="Let clients load and unload adapters.")
+    ] = False
+    max_body_bytes: Annotated[int, Option(min=1, help="A larger request gets 413.")] = 32 * 2**20
+    max_requests: Annotated[int, Option(min=1, help="Most queued and running; the next gets 429.")] = 512
+    warmup: Annotated[bool, Option("--warmup", help="Compile everything before listening.")] = False
+
+    def __post_init__(self) -> None:
+        # As from --api-key "$UNSET", which must not leave the server open.
+        if not all(key and key == key.strip() for key in self.api_key or ()):
+            raise InputError("--api-key is empty, or has white space at an end.")
+        for folder in self.allowed_local_media_path or ():
+            if not os.path.isdir(os.path.expanduser(folder)):
+                raise InputError(f"--allowed-local-media-path takes a folder, and {folder!r} is not one.")
+        for domain in self.allowed_media_domains or ():
+            if not domain or set(domain) & set("/*, ") or domain.count(":") == 1:
+                raise InputError(
+                    f"--allowed-media-domains takes bare hosts, as in example.com, not {domain!r}."
+                )
+
+    def image_sources(self) -> dict[str, Any]:
+        """For `ImagePolicy`. With neither flag, only `data:` URLs are read."""
+        return {
+            "allowed_folders": tuple(map(os.path.expanduser, self.allowed_local_media_path or ())),
+            "allowed_domains": tuple(self.allowed_media_domains or ()),
+        }
+
+    def bind(self) -> socket.socket:
+        try:
+            family, kind, protocol, _, address = socket.getaddrinfo(
+                self.host, self.port, type=socket.SOCK_STREAM
+            )[0]
+            listener = socket.socket(family, kind, protocol)
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        except OSError as error:
+            raise InputError(f"Cannot listen on {self.host} port {self.port}: {error.strerror}.") from None
+        if not self.api_key and not ipaddress.ip_address(address[0]).is_loopback:
+            logger.warning("Anyone who can reach %s can use this server. Consider --api-key.", self.host)
+        return listener
+
+
+@dataclass
+class VllmFlags:
+    lora_modules: Annotated[
+        list[str] | None, Option(metavar="NAME=PATH...", help="vLLM's spelling of --adapter.")
+    ] = None
+    enable_lora: Annotated[bool, Option("--enable-lora", hidden=True)] = False
+    trust_remote_code: Annotated[bool, Option("--trust-remote-code", hidden=True)] = False
+    runner: Annotated[str | None, Option(hidden=True)] = None
+    convert: Annotated[str | None, Option(hidden=True)] = None
+
+    def notices(self) -> list[str]:
+        for flag, value, choices in (
+            ("--runner", self.runner, ("auto", "generate", "pooling")),
+            ("--convert", self.convert, ("auto", "none", "embed")),
+        ):
+            if value not in (None, *choices):
+                raise InputError(f"{flag} {value} is not supported: jaxmm generates and embeds.")
+        both = "every model both generates and embeds"
+        reasons = [
+            ("--enable-lora", self.enable_lora, "adapters always work"),
+            ("--trust-remote-code", self.trust_remote_code, "jaxmm never runs a repository's code"),
+            (f"--runner {self.runner}", self.runner, both),
+            (f"--convert {self.convert}", self.convert, both),
+        ]
+        return [f"{flag} is not needed: {reason}." for flag, given, reason in reasons if given]
+
+    def add_adapters(self, adapters: dict[str, str]) -> None:
+        """Unlike those of --adapter, these always have a name, which may hold a slash."""
+        for module in self.lora_modules or ():
+            name, _, path = module.partition("=")
+            if module.lstrip().startswith("{"):
+                try:
+                    fields = json.loads(module)
+                    name, path = fields["name"], fields["path"]
+                except (ValueError, KeyError):
+                    path = ""
+            if not all(isinstance(each, str) and each for each in (name, path)):
+                raise InputError(
+                    f'--lora-modules takes NAME=PATH or {{"name": ..., "path": ...}}, not {module!r}.'
+                )
+            if name in adapters:
+                raise InputError(f"Two adapters are named {name!r}.")
+            adapters[name] = path
