@@ -81,12 +81,16 @@ def start_service(
     devices = devices[: options.tensor_parallel_size]
     on_cpu = devices[0].platform == "cpu"
     free = min(free_bytes(device, options.gpu_memory_utilization) for device in devices)
+    image_limits = [
+        each.max_image_features or 0 for each in (builder, *(e.builder for e in entries.values()))
+    ]
     plan = plan_memory(
         share,
         options,
         free=free // len(devices) if on_cpu else free,
         on_cpu=on_cpu,
         needs=all_needs(entries),
+        max_image_features=max(image_limits) if all(image_limits) else None,
     )
     choice = KernelChoice(options.kernels, share, devices[0], plan.dtype)
     make_scheduler = partial(

@@ -88,6 +88,11 @@ class PromptBuilder:
     def eos_token_id(self) -> int | None:
         return self._encoder.pretrained.eos_token_id
 
+    @property
+    def max_image_features(self) -> int | None:
+        """None if only the context's length limits an image."""
+        return self._image_processor.max_features if self._image_processor else None
+
     def for_adapter(
         self, folder: Path, *, vocab_size: int | None = None, source_name: str = ""
     ) -> "PromptBuilder":

@@ -56,12 +56,14 @@ class ImageProcessor(ABC):
         feature_token: The token that takes a feature row: its id, or its text if only the tokenizer has that.
         frame: The tokens around a placeholder that jaxmm writes itself.
         chat_template: Used instead of the model's and the adapters' files.
+        max_features: About the most that one image gets, where the tower's memory depends on it.
     """
 
     placeholder: str
     feature_token: int | str
     frame: tuple[str, str] = ("", "")
     chat_template: str | None = None
+    max_features: int | None = None
 
     @abstractmethod
     def __call__(self, image: Image.Image) -> ProcessedImage:

@@ -1,8 +1,8 @@
-"""The vision transformer block that every tower shares."""
+"""The vision transformer block that every tower shares, and the ways in which its patches attend."""
 
-from dataclasses import dataclass
-from functools import partial
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,14 @@ from flax import nnx
 
 from jaxmm.layers.basic import LayerNorm, activate
 from jaxmm.layers.linear import Linear
+from jaxmm.layers.rotary import rotate
 from jaxmm.layers.routing import Routing
 
 TowerAttention = Literal["xla", "cudnn"]
+# A pytree that maps queries, keys and values [patches, heads, head_dim] to outputs of the same shape.
+Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+QUERY_BLOCK = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,33 +29,103 @@ class ViTConfig:
     norm_epsilon: float
     activation: str
 
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_heads
+
 
 def full_attention(q: jax.Array, k: jax.Array, v: jax.Array, implementation: TowerAttention) -> jax.Array:
     """Unmasked attention within each crop; all arrays are [crops, patches, heads, head_dim]."""
     if implementation == "cudnn":
         return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
-    scores = jnp.einsum("cqhd,ckhd->chqk", q, k, precision="highest", preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(scores * q.shape[-1] ** -0.5).astype(v.dtype)
-    return jnp.einsum("chqk,ckhd->cqhd", weights, v, precision="highest")
+    return masked_attention(*(each.swapaxes(1, 2) for each in (q, k, v)), visible=None).swapaxes(1, 2)
+
+
+def masked_attention(q: jax.Array, k: jax.Array, v: jax.Array, *, visible: jax.Array | None) -> jax.Array:
+    """Arrays are [..., heads, patches, head_dim], and `visible` broadcasts to [..., heads, queries, keys]."""
+    scores = jnp.einsum("...qd,...kd->...qk", q, k, precision="highest", preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(scores * q.shape[-1] ** -0.5, where=visible).astype(v.dtype)
+    return jnp.einsum("...qk,...kd->...qd", weights, v, precision="highest")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class CropAttention:
+    """Each run of `patches` is a crop, which sees all of itself."""
+
+    patches: int = field(metadata={"static": True})
+    implementation: TowerAttention = field(metadata={"static": True})
+
+    def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        by_crop = (-1, self.patches, *q.shape[1:])
+        q, k, v = (each.reshape(by_crop) for each in (q, k, v))
+        return full_attention(q, k, v, self.implementation).reshape(-1, *by_crop[2:])
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ImageAttention:
+    """The first `length` patches see each other, with rotary positions. The rest are padding, and get zeros.
+
+    Memory is linear in the number of patches, which is a multiple of QUERY_BLOCK.
+    """
+
+    length: jax.Array  # [] int32
+    cos: jax.Array  # [patches, 1, head_dim / 2]
+    sin: jax.Array
+    implementation: TowerAttention = field(metadata={"static": True})
+
+    def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        q, k = rotate(q, self.cos, self.sin), rotate(k, self.cos, self.sin)
+        is_real = jnp.arange(len(q)) < self.length
+        if self.implementation == "cudnn":
+            lengths = self.length[None]
+            (out,) = jax.nn.dot_product_attention(
+                q[None],
+                k[None],
+                v[None],
+                query_seq_lengths=lengths,
+                key_value_seq_lengths=lengths,
+                implementation="cudnn",
+            )
+        else:
+            out = self._in_blocks(q.swapaxes(0, 1), k.swapaxes(0, 1), v.swapaxes(0, 1), is_real).swapaxes(
+                0, 1
+            )
+        return jnp.where(is_real[:, None, None], out, 0)
+
+    def _in_blocks(self, q: jax.Array, k: jax.Array, v: jax.Array, is_real: jax.Array) -> jax.Array:
+        """Arrays are [heads, patches, head_dim]. Each block of outputs takes the place of its queries."""
+
+        def attend(block: jax.Array, rows: jax.Array) -> jax.Array:
+            queries = jax.lax.dynamic_slice_in_dim(rows, block * QUERY_BLOCK, QUERY_BLOCK, axis=1)
+            outputs = masked_attention(queries, k, v, visible=is_real)
+            return jax.lax.dynamic_update_slice_in_dim(rows, outputs, block * QUERY_BLOCK, axis=1)
+
+        return jax.lax.fori_loop(0, -(-self.length // QUERY_BLOCK), attend, q)
 
 
 class ViTBlock(nnx.Module):
+    norm_type: Any = LayerNorm
+
     def __init__(self, config: ViTConfig) -> None:
         width = config.hidden_size
         self.config = config
-        self.attention_norm = LayerNorm(width, config.norm_epsilon)
+        self.attention_norm = self.norm_type(width, config.norm_epsilon)
         self.qkv = Linear(width, width, width, width, bias=True)
         self.out = Linear(width, width, bias=True)
-        self.mlp_norm = LayerNorm(width, config.norm_epsilon)
+        self.mlp_norm = self.norm_type(width, config.norm_epsilon)
         self.up = Linear(width, config.intermediate_size, bias=True)
         self.down = Linear(config.intermediate_size, width, bias=True)
 
-    @partial(jax.jit, static_argnames="attention")  # Traces only one of a tower's blocks.
-    def __call__(self, crops: jax.Array, routing: Routing, attention: TowerAttention) -> jax.Array:
-        """[crops, patches, hidden] -> the same shape."""
-        x = crops.reshape(-1, crops.shape[-1])
-        by_head = (*crops.shape[:2], self.config.num_heads, -1)
+    @jax.jit  # Traces only one of a tower's blocks.
+    def __call__(self, x: jax.Array, routing: Routing, attend: Attend) -> jax.Array:
+        """[patches, hidden] -> the same shape."""
+        by_head = (len(x), self.config.num_heads, -1)
         q, k, v = (part.reshape(by_head) for part in self.qkv.split(self.attention_norm(x), routing))
-        x += self.out(full_attention(q, k, v, attention).reshape(x.shape), routing)
-        x += self.down(activate(self.config.activation, self.up(self.mlp_norm(x), routing)), routing)
-        return x.reshape(crops.shape)
+        x += self.out(attend(q, k, v).reshape(x.shape), routing)
+        return x + self.down(self.expand(self.mlp_norm(x), routing), routing)
+
+    def expand(self, x: jax.Array, routing: Routing) -> jax.Array:
+        """The MLP's first half."""
+        return activate(self.config.activation, self.up(x, routing))

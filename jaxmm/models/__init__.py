@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxmm.models import gemma2, idefics3, llama, minicpm3, qwen2
+from jaxmm.models import gemma2, idefics3, llama, minicpm3, molmo, qwen2, qwen2_vl
 from jaxmm.models.family import Family
 from jaxmm.models.settings import Settings
 
@@ -13,6 +13,8 @@ FAMILIES = {
     "minicpm3": minicpm3.FAMILY,
     "idefics3": idefics3.FAMILY,
     "smolvlm": idefics3.FAMILY,
+    "molmo": molmo.FAMILY,
+    "qwen2_vl": qwen2_vl.FAMILY,
 }
 
 

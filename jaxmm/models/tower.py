@@ -8,10 +8,14 @@ from flax import nnx
 
 from jaxmm.inputs.prompt import ProcessedImage
 from jaxmm.layers.routing import Routing
-from jaxmm.layers.vit import TowerAttention, ViTConfig
+from jaxmm.layers.vit import Attend, CropAttention, TowerAttention, ViTConfig
 
 # The arrays of one tower call. Their first axes have one length, which is the call's bucket.
 TowerInputs = dict[str, np.ndarray]
+
+
+def image_inputs(image: ProcessedImage) -> TowerInputs:
+    return {"pixels": image.pixels} | ({} if image.layout is None else {"layout": image.layout})
 
 
 class Tower(nnx.Module):
@@ -29,6 +33,10 @@ class Tower(nnx.Module):
         """One call's inputs -> features [features, decoder width]."""
         raise NotImplementedError
 
+    def trial_attention(self, implementation: TowerAttention) -> tuple[Attend, int]:
+        """An attention like this tower's and its number of patches, on which to check cuDNN at start-up."""
+        return CropAttention(self.patches_per_crop, implementation), self.patches_per_crop
+
     def buckets(self, step_tokens: int, max_features: int) -> list[int]:
         """The sizes to compile, ascending, where one image has at most `max_features` features."""
         most = max(1, step_tokens // self.patches_per_crop)
@@ -39,17 +47,18 @@ class Tower(nnx.Module):
 
     def calls(self, image: ProcessedImage, buckets: list[int], devices: int) -> Iterator[TowerInputs]:
         """Cut an image into calls. `devices` calls of one bucket run side by side."""
-        pixels = image.pixels
-        while len(pixels):
+        inputs, start = image_inputs(image), 0
+        while left := len(image.pixels) - start:
             # The buckets include 1, so none is padded.
-            crops = max(bucket for bucket in buckets if bucket == 1 or bucket * devices <= len(pixels))
-            for _ in range(min(devices, len(pixels))):
-                yield {"pixels": pixels[:crops]}
-                pixels = pixels[crops:]
+            crops = max(bucket for bucket in buckets if bucket == 1 or bucket * devices <= left)
+            for _ in range(min(devices, left)):
+                yield {name: values[start : start + crops] for name, values in inputs.items()}
+                start += crops
 
     def join(self, image: ProcessedImage, outputs: list[np.ndarray]) -> np.ndarray:
         """The outputs of an image's calls -> [image.num_features, decoder width], in the prompt's order."""
-        return np.concatenate(outputs)
+        order = np.arange(image.num_features) if image.feature_order is None else image.feature_order
+        return np.concatenate(outputs)[order]
 
     def workspace_bytes(self, bucket: int, itemsize: int) -> int:
         """A generous estimate of a call's temporary memory, where a weight takes `itemsize` bytes."""

@@ -14,7 +14,7 @@ from jaxmm.errors import JaxmmError
 from jaxmm.layers.config import DecoderConfig
 from jaxmm.layers.linear import Linear
 from jaxmm.layers.routing import MixedRouting
-from jaxmm.layers.vit import TowerAttention, full_attention
+from jaxmm.layers.vit import TowerAttention
 from jaxmm.models.family import Model
 from jaxmm.models.tower import Tower
 from jaxmm.scheduling.sequence import PAGE_SIZE
@@ -164,6 +164,6 @@ def _lora_case(in_features: int, parts: tuple[int, ...], rank: int, backend: Bac
 
 
 def _tower_case(tower: Tower, implementation: TowerAttention) -> jax.Array:
-    heads = tower.config.num_heads
-    q, k, v = _normal(0, 3, 1, tower.patches_per_crop, heads, tower.config.hidden_size // heads)
-    return jax.jit(partial(full_attention, implementation=implementation))(q, k, v)
+    attend, patches = tower.trial_attention(implementation)
+    q, k, v = _normal(0, 3, patches, tower.config.num_heads, tower.config.head_dim)
+    return jax.jit(lambda attend, *operands: attend(*operands))(attend, q, k, v)

@@ -24,3 +24,19 @@ def golden_request(case):
         with Image.open(GOLDEN / name) as image:
             images.append(image.convert("RGB"))  # The original drops alpha.
     return Request(case["prompt"], images=images, adapter=adapter)
+
+
+MOLMO_7B_D = {
+    "model_type": "molmo",
+    "vocab_size": 152064,
+    "embedding_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 37888,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 4096,
+    "rope_theta": 1e6,
+    "layer_norm_eps": 1e-6,
+    "qkv_bias": True,
+}

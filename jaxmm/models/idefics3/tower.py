@@ -6,7 +6,7 @@ from flax import nnx
 from jaxmm.layers.basic import Embedding, LayerNorm
 from jaxmm.layers.linear import Linear
 from jaxmm.layers.routing import Routing
-from jaxmm.layers.vit import TowerAttention, ViTBlock, ViTConfig
+from jaxmm.layers.vit import CropAttention, TowerAttention, ViTBlock, ViTConfig
 from jaxmm.models.tower import Tower
 
 
@@ -34,9 +34,9 @@ class Idefics3Tower(Tower):
         patches = pixels[..., : side * patch, : side * patch].reshape(crops, 3, side, patch, side, patch)
         patches = patches.transpose(0, 2, 4, 1, 3, 5).reshape(crops * side**2, -1)
         x = self.patch_embedding(patches, routing).reshape(crops, side**2, -1)
-        x += self.position_embedding.weight[...]
+        x = (x + self.position_embedding.weight[...]).reshape(crops * side**2, -1)
         for block in self.blocks:
-            x = block(x, routing, attention)
+            x = block(x, routing, CropAttention(side**2, attention))
         # Each square of scale x scale patches becomes one feature.
         squares = self.norm(x).reshape(crops, side // scale, scale, side // scale, scale, -1).swapaxes(2, 3)
         return self.connector(squares.reshape(-1, self.connector.in_features), routing)

@@ -57,6 +57,8 @@ class Qwen2VLImages(ImageProcessor):
         for source in (settings, overrides):
             for values in (source["size"] if _is_size(source.get("size")) else {}, source):
                 self._limits |= {limit: values[key] for key, limit in _LIMITS.items() if values.get(key)}
+        if self._settings["do_resize"]:
+            self.max_features = math.ceil(max(self._limits.values()) / (self._patch * self._merge) ** 2)
         self._pixel_table = image_settings.pixel_table(self._settings)
 
     def __call__(self, image: Image.Image) -> ProcessedImage:

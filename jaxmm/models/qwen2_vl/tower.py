@@ -1,0 +1,101 @@
+"""Qwen2-VL's encoder, which attends over a whole image at once, and its patch merger."""
+
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxmm.inputs.prompt import ProcessedImage
+from jaxmm.layers.basic import activate
+from jaxmm.layers.linear import Linear
+from jaxmm.layers.rotary import plain_frequencies, rotation
+from jaxmm.layers.routing import Routing
+from jaxmm.layers.vit import QUERY_BLOCK, Attend, ImageAttention, TowerAttention, ViTBlock, ViTConfig
+from jaxmm.models.tower import Tower, TowerInputs, image_inputs
+
+SMALLEST_BUCKET = 2 * QUERY_BLOCK
+PADDING = -1  # in the layout
+
+
+class Qwen2VLTower(Tower):
+    """Takes one image a call, padded to a bucket of patches."""
+
+    unit = "patches"
+    block_type = ViTBlock
+    layout_width = 2
+
+    def __init__(
+        self,
+        config: ViTConfig,
+        *,
+        patch_size: int,
+        frames: int,
+        merge_size: int,
+        theta: float,
+        out_features: int,
+    ) -> None:
+        width, merged = config.hidden_size, config.hidden_size * merge_size**2
+        self.config = config
+        self.frames, self.patches_per_feature, self.theta = frames, merge_size**2, theta
+        self.crop_shape = (3, patch_size, patch_size)
+        self.patch_embedding = Linear((3, frames, patch_size, patch_size), width)
+        self.blocks = nnx.List([self.block_type(config) for _ in range(config.num_layers)])
+        self.norm = self.block_type.norm_type(width, config.norm_epsilon)
+        self.up = Linear(merged, merged, bias=True)
+        self.down = Linear(merged, out_features, bias=True)
+
+    def __call__(
+        self, inputs: dict[str, jax.Array], routing: Routing, attention: TowerAttention
+    ) -> jax.Array:
+        pixels = inputs["pixels"].astype(self.up.weight.dtype)
+        still_video = jnp.repeat(pixels[:, :, None], self.frames, axis=2)
+        x = self.patch_embedding(still_video.reshape(len(pixels), -1), routing)
+        for block, attend in zip(self.blocks, self.attentions(inputs["layout"], attention), strict=True):
+            x = block(x, routing, attend)
+        x = self.up(self.norm(x).reshape(-1, self.up.in_features), routing)
+        return self.down(activate("gelu", x), routing)
+
+    def attentions(self, layout: jax.Array, implementation: TowerAttention) -> list[Attend]:
+        """Each block's attention."""
+        return [self.whole_image(layout, implementation)] * len(self.blocks)
+
+    def whole_image(self, layout: jax.Array, implementation: TowerAttention) -> ImageAttention:
+        """Half of a head's frequencies follow a patch's row, and half its column."""
+        frequencies = tuple(plain_frequencies(self.config.head_dim // 2, self.theta).tolist())
+        axes = (0,) * len(frequencies) + (1,) * len(frequencies)
+        length = jnp.sum(layout[:, 0] != PADDING, dtype=jnp.int32)
+        return ImageAttention(length, *rotation(layout.T, frequencies * 2, axes), implementation)
+
+    def trial_attention(self, implementation: TowerAttention) -> tuple[Attend, int]:
+        layout = np.indices((25, 12), np.int32).reshape(2, -1).T
+        padded = jnp.asarray(np.pad(layout, ((0, 512 - len(layout)), (0, 0)), constant_values=PADDING))
+        return self.whole_image(padded, implementation), len(padded)
+
+    def buckets(self, step_tokens: int, max_features: int) -> list[int]:
+        """Powers of two, and from 2,048 on also the sizes halfway, since padding costs like real patches."""
+        sizes = [SMALLEST_BUCKET]
+        while sizes[-1] < max_features * self.patches_per_feature:
+            power = 1 << (sizes[-1].bit_length() - 1)
+            sizes.append(sizes[-1] + (power if power < 2048 else power // 2))
+        whole = math.lcm(QUERY_BLOCK, self.patches_per_feature)
+        return sorted({-(-size // whole) * whole for size in sizes})
+
+    def blank_inputs(self, bucket: int) -> TowerInputs:
+        layout = np.full((bucket, self.layout_width), PADDING, np.int32)
+        return super().blank_inputs(bucket) | {"layout": layout}
+
+    def calls(self, image: ProcessedImage, buckets: list[int], devices: int) -> Iterator[TowerInputs]:
+        # Not from `buckets`: an adapter's own max_pixels may go beyond them.
+        inputs = self.blank_inputs(self.buckets(0, image.num_features)[-1])
+        for name, values in image_inputs(image).items():
+            inputs[name][: len(values)] = values
+        yield inputs
+
+    def workspace_bytes(self, bucket: int, itemsize: int) -> int:
+        vit = self.config
+        scores = 8 * vit.num_heads * QUERY_BLOCK
+        activations = itemsize * (2 * sum(self.blocks[0].up.parts) + 6 * vit.hidden_size)
+        return bucket * (4 * math.prod(self.crop_shape) + scores + activations)
