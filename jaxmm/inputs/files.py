@@ -33,6 +33,7 @@ TOKENIZER_CLASSES = {
     ("gemma2", "GemmaTokenizer"): "GemmaTokenizer",
     ("minicpm3", "LlamaTokenizer"): "TokenizersBackend",
     ("qwen2", "Qwen2Tokenizer"): "Qwen2Tokenizer",
+    ("qwen2_5_vl", "Qwen2Tokenizer"): "Qwen2Tokenizer",
     ("qwen2_vl", "Qwen2Tokenizer"): "Qwen2Tokenizer",
 }
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxmm.models import gemma2, idefics3, llama, minicpm3, molmo, qwen2, qwen2_vl
+from jaxmm.models import gemma2, idefics3, llama, minicpm3, molmo, qwen2, qwen2_5_vl, qwen2_vl
 from jaxmm.models.family import Family
 from jaxmm.models.settings import Settings
 
@@ -15,6 +15,7 @@ FAMILIES = {
     "smolvlm": idefics3.FAMILY,
     "molmo": molmo.FAMILY,
     "qwen2_vl": qwen2_vl.FAMILY,
+    "qwen2_5_vl": qwen2_5_vl.FAMILY,
 }
 
 

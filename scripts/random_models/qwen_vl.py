@@ -1,4 +1,4 @@
-"""Write Qwen2-VL folders with random weights of any size, offline and without torch."""
+"""Write Qwen2-VL and Qwen2.5-VL folders with random weights of any size, offline and without torch."""
 
 import json
 import math
@@ -67,6 +67,20 @@ TINY_QWEN2_VL: Config = QWEN2_VL_2B | {
     "max_window_layers": 0,
     "torch_dtype": "float32",
     "vision_config": {"depth": 2, "embed_dim": 48, "mlp_ratio": 2, "num_heads": 2, "hidden_size": 192},
+}
+QWEN2_5_VL_3B: Config = QWEN2_VL_2B | {
+    "model_type": "qwen2_5_vl",
+    "hidden_size": 2048,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 16,
+    "max_position_embeddings": 128000,
+    "vision_config": {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 2048},
+}
+TINY_QWEN2_5_VL: Config = TINY_QWEN2_VL | {
+    "model_type": "qwen2_5_vl",
+    "vision_config": {"depth": 2, "hidden_size": 48, "intermediate_size": 90, "out_hidden_size": 192}
+    | {"num_heads": 2, "fullatt_block_indexes": [1]},
 }
 
 
@@ -149,9 +163,11 @@ def _decoder_shapes(config: Config) -> Shapes:
 
 
 def _tower_shapes(config: Config) -> Shapes:
-    vision = config["vision_config"]
-    width, inner = vision["embed_dim"], vision["embed_dim"] * vision["mlp_ratio"]
-    mlp = {"mlp.fc1": (inner, width), "mlp.fc2": (width, inner)}
+    vision, is_gated = config["vision_config"], config["model_type"] == "qwen2_5_vl"
+    width = vision["hidden_size" if is_gated else "embed_dim"]
+    inner = vision["intermediate_size"] if is_gated else width * vision["mlp_ratio"]
+    *ups, down = ("gate_proj", "up_proj", "down_proj") if is_gated else ("fc1", "fc2")
+    mlp = {f"mlp.{name}": (inner, width) for name in ups} | {f"mlp.{down}": (width, inner)}
     block = {"attn.qkv": (3 * width, width), "attn.proj": (width, width), **mlp}
     linears = {f"blocks.{i}.{name}": shape for i in range(vision["depth"]) for name, shape in block.items()}
     linears |= {"merger.mlp.0": (4 * width, 4 * width), "merger.mlp.2": (config["hidden_size"], 4 * width)}
@@ -159,5 +175,5 @@ def _tower_shapes(config: Config) -> Shapes:
     for name, shape in linears.items():
         shapes |= _layer(f"visual.{name}", *shape, bias=True)
     for name in ["merger.ln_q", *(f"blocks.{i}.norm{n}" for i in range(vision["depth"]) for n in (1, 2))]:
-        shapes |= _layer(f"visual.{name}", width, bias=True)
+        shapes |= _layer(f"visual.{name}", width, bias=not is_gated)
     return shapes

@@ -1,4 +1,4 @@
-"""Qwen2-VL and VLM2Vec against transformers and PEFT."""
+"""Qwen2-VL, Qwen2.5-VL and VLM2Vec against transformers and PEFT."""
 
 import copy
 import shutil
@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from engine.support import GREEDY, SMALL, assert_differ, assert_same, edit_tensors, picture
-from random_models.qwen_vl import QWEN2_VL_2B, TINY_QWEN2_VL, write_qwen_vl
+from random_models.qwen_vl import QWEN2_5_VL_3B, QWEN2_VL_2B, TINY_QWEN2_5_VL, TINY_QWEN2_VL, write_qwen_vl
 
 from jaxmm import Engine, Request, SamplingParams
 from jaxmm.models.weights import NameMap
@@ -23,7 +23,14 @@ SHARED_MODULES = [
     *(rf"layers.\d.mlp.{name}_proj" for name in ("gate", "up", "down")),
     *("patch_embed.proj", "attn.qkv", "attn.proj", "merger.mlp.0", "merger.mlp.2"),
 ]
-FAMILIES = {"qwen2_vl": (TINY_QWEN2_VL, QWEN2_VL_2B, ["fc1", "fc2"])}
+FAMILIES = {
+    "qwen2_vl": (TINY_QWEN2_VL, QWEN2_VL_2B, ["fc1", "fc2"]),
+    "qwen2_5_vl": (
+        TINY_QWEN2_5_VL,
+        QWEN2_5_VL_3B,
+        [rf"blocks.\d.mlp.{name}_proj" for name in ("gate", "up", "down")],
+    ),
+}
 
 
 @pytest.fixture(scope="module", params=FAMILIES)

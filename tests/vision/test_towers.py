@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from engine.support import picture
-from random_models.qwen_vl import QWEN2_VL_2B, TINY_QWEN2_VL
+from random_models.qwen_vl import QWEN2_5_VL_3B, QWEN2_VL_2B, TINY_QWEN2_5_VL, TINY_QWEN2_VL
 from vision.support import MOLMO_7B_D
 
 from jaxmm import Engine
@@ -15,7 +15,7 @@ from jaxmm.options import Options
 from jaxmm.runtime.memory import plan_memory
 
 CARD_BYTES = int(0.9 * 24e9)
-QWEN_FAMILIES = [(TINY_QWEN2_VL, QWEN2_VL_2B)]
+QWEN_FAMILIES = [(TINY_QWEN2_VL, QWEN2_VL_2B), (TINY_QWEN2_5_VL, QWEN2_5_VL_3B)]
 
 
 def build(config):
@@ -57,7 +57,9 @@ def test_padding_changes_nothing(config):
     "config", [real for _, real in QWEN_FAMILIES], ids=lambda config: config["model_type"]
 )
 def test_a_real_towers_memory_is_linear_in_the_patches_and_within_the_plan(config):
-    tower = build(config | {"vision_config": config["vision_config"] | {"depth": 2}}).tower
+    tower = build(
+        config | {"vision_config": config["vision_config"] | {"depth": 2, "fullatt_block_indexes": [1]}}
+    ).tower
     needed = {}
     for patches in (4096, 65536):
         inputs = jax.eval_shape(lambda: tower.blank_inputs(patches))  # noqa: B023

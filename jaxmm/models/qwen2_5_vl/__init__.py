@@ -1,0 +1,36 @@
+"""Qwen2.5-VL: Qwen2-VL with RMS norms, gated MLPs and, in most blocks of its tower, attention in windows."""
+
+import dataclasses
+from typing import Any
+
+from jaxmm.models import qwen2_vl
+from jaxmm.models.family import Model, layer_names
+from jaxmm.models.qwen2_5_vl.images import Qwen25VLImages, window_side
+from jaxmm.models.qwen2_5_vl.tower import Qwen25VLTower
+from jaxmm.models.settings import Settings
+
+
+def _build(config: dict[str, Any]) -> Model:
+    decoder, tied = qwen2_vl.read_decoder(config)
+    vision = Settings(config).section("vision_config")
+    width, inner = vision.size("hidden_size", 3584), vision.size("intermediate_size", 3420)
+    full_blocks = (config.get("vision_config") or {}).get("fullatt_block_indexes", [7, 15, 23, 31])
+    if not isinstance(full_blocks, list) or not all(type(block) is int for block in full_blocks):
+        raise vision.error("fullatt_block_indexes", "it must list blocks' numbers")
+    tower = Qwen25VLTower(
+        qwen2_vl.read_vit(vision, width=width, intermediate_size=inner, activation="silu"),
+        window_side=window_side(vision),
+        full_blocks=tuple(full_blocks),
+        **qwen2_vl.tower_options(vision, decoder),
+    )
+    return Model(decoder, tower, tied_head=tied)
+
+
+_MLP = {"up": ("mlp.gate_proj", "mlp.up_proj"), "down": ("mlp.down_proj",)}
+
+FAMILY = dataclasses.replace(
+    qwen2_vl.FAMILY,
+    build=_build,
+    names={**qwen2_vl.FAMILY.names, **layer_names("tower.blocks", "model.visual.blocks", _MLP)},
+    make_image_processor=Qwen25VLImages,
+)
