@@ -2,14 +2,23 @@
 
 import itertools
 import json
+import logging
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
 import typer
+from PIL import Image
 
+from jaxmm.batch.command import batch
 from jaxmm.console import run_command
+from jaxmm.errors import InputError
 from jaxmm.flags import UNNAMED_ADAPTER, EngineFlags, SamplingFlags, with_flag_groups
+from jaxmm.points import draw_points, parse_points
 from jaxmm.request import Request, Result, SamplingParams
+
+logger = logging.getLogger(__name__)
 
 # Rich's help tables cut long flags short in a terminal of 80 columns.
 app = typer.Typer(
@@ -33,6 +42,9 @@ def generate(
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Use the prompt without the chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print each answer as a line of JSON.")] = False,
+    draw: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the image with the answer's points marked.")
+    ] = None,
     engine_flags: EngineFlags,
     sampling_flags: SamplingFlags,
 ) -> None:
@@ -41,6 +53,8 @@ def generate(
     options = engine_flags.keywords()
     as_json = as_json or params.logprobs is not None or params.prompt_logprobs is not None
     compare = engine_flags.default_adapter is None and bool(options["adapters"].keys() - {UNNAMED_ADAPTER})
+    if draw:
+        _check_drawing(draw, image or [], several_answers=compare or params.n > 1)
 
     from jaxmm.engine import Engine
     from jaxmm.inputs.images import load_image
@@ -50,22 +64,45 @@ def generate(
         adapters: list[str | None] = ["base", *engine.stats()["adapters"]] if compare else [None]
         requests = [Request(prompt, images=images, adapter=adapter, raw=raw) for adapter in adapters]
         if as_json:
-            _print_json(engine.generate(requests, params))
+            _print_json(results := engine.generate(requests, params))
+            text = results[0].text
         elif compare or params.n > 1:
-            _print_labelled(engine.generate(requests, params))
+            return _print_labelled(engine.generate(requests, params))
         else:
-            _print_stream(engine.stream(requests[0], params))
+            text = _print_stream(engine.stream(requests[0], params))
+    if draw:
+        if not (points := parse_points(text, images[0].size)):
+            logger.warning("The answer has no points, so %s has no marks.", draw)
+        draw_points(images[0], points).save(draw)
 
 
-def _print_stream(pieces: Iterable[str]) -> None:
+app.command()(batch)
+
+
+def _check_drawing(path: Path, images: list[str], *, several_answers: bool) -> None:
+    if len(images) != 1 or several_answers:
+        raise InputError(
+            "--draw marks one answer on one --image. Leave out -n, and name a --default-adapter."
+        )
+    if Image.registered_extensions().get(path.suffix.lower()) not in Image.SAVE or not path.parent.is_dir():
+        raise InputError(
+            f"--draw takes a picture's file name, such as out.png, in a folder that exists: {path}"
+        )
+    if os.path.realpath(path) == os.path.realpath(images[0]):
+        raise InputError(f"--draw would overwrite the picture {path}. Name another file.")
+
+
+def _print_stream(pieces: Iterable[str]) -> str:
     pieces = iter(pieces)
     # The decode step is compiled after the first token, and its log line would split the answer.
-    print("".join(itertools.islice(pieces, 2)), end="", flush=True)
+    print(text := "".join(itertools.islice(pieces, 2)), end="", flush=True)
     try:
         for piece in pieces:
             print(piece, end="", flush=True)
+            text += piece
     finally:
         print(flush=True)
+    return text
 
 
 def _print_labelled(results: list[Result]) -> None:

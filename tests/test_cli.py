@@ -101,6 +101,35 @@ def test_sampling_flags_and_json(generate, engine, tiny_vlm, adapters):
     assert rows[1]["logprobs"] == pytest.approx(samples[1].logprobs, abs=2e-3)
 
 
+def test_draw_marks_the_answers_point(generate, tiny_vlm, pictures, tmp_path, monkeypatch):
+    monkeypatch.setattr(Engine, "stream", lambda *_: iter(["<point", ' x="20"', ' y="50">a</point>']))
+    assert generate(tiny_vlm, "--image", pictures[0], "--draw", tmp_path / "out.png").status == 0
+    changed = np.not_equal(Image.open(tmp_path / "out.png"), Image.open(pictures[0])).any(axis=2)
+    assert np.argwhere(changed).mean(axis=0) == pytest.approx([20, 10], abs=0.5)
+
+
+def test_a_schema_is_text_or_a_file(tmp_path):
+    (tmp_path / "schema.json").write_text('{"type": "integer"}', encoding="utf-16")
+    for value in (' {"type": "integer"}', str(tmp_path / "schema.json")):
+        assert SamplingFlags(json_schema=value).keywords() == {"json_schema": {"type": "integer"}}
+
+
+def test_batch_takes_its_flags_and_reports_failed_rows(
+    engine, tiny_vlm, adapters, tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "in.csv").write_text(f"sku,a,b,prompt,image\nx,1,2,{PROMPT},\ny,3,4,,a.png\n")
+    Image.new("RGB", (3, 3)).save(tmp_path / "a.png")
+    flags = ["-i", tmp_path / "in.csv", "-o", tmp_path / "out.jsonl", "--id-column=sku", "--keep-columns=a,b"]
+    flags += [*FLAGS, "--adapter", adapters["two"], "--max-image-pixels=8"]
+    monkeypatch.setattr(sys, "argv", ["jaxmm", "batch", *map(str, [tiny_vlm, *flags])])
+    with pytest.raises(SystemExit, match="3"):
+        cli.main()
+    assert "2 rows: 1 failed, 1 cut off" in capsys.readouterr().err
+    good, bad = map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines())
+    assert (good["id"], good["b"], good["text"]) == ("x", "2", answer(engine, adapter="two").text)
+    assert "more than 8 pixels" in bad["error"]
+
+
 def test_answers_are_not_markup(capsys):
     text = "[bold]a[/red] :smile: " + "word " * 40 + "end"
     cli._print_labelled([Result(adapter="[red]", samples=[Result(text=text), Result(text="b")])])
@@ -166,6 +195,11 @@ def test_a_wrong_adapter_gives_one_message(generate, tiny_llama, tmp_path):
         (["--mm-processor-kwargs", "[]"], "JSON object"),
         (["--adapter", "one", "--adapter", "two"], "NAME=SOURCE"),
         (["--adapter", "one="], "NAME=SOURCE"),
+        (["--json-schema", "{type: object}"], "not JSON"),
+        (["--json-schema", ROOT / "absent.json"], "absent.json"),
+        (["--draw", "out.png"], "one --image"),
+        (["--draw", "out.txt", "--image", "a.png"], "out.txt"),
+        (["--draw", "a.png", "--image", "./a.png"], "overwrite"),
     ],
 )
 def test_a_wrong_input_gives_one_message(generate, tiny_vlm, flags, cause):

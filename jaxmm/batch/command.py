@@ -1,0 +1,90 @@
+"""`jaxmm batch`."""
+
+import sys
+from contextlib import ExitStack
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from jaxmm.batch.job import Workers, open_job
+from jaxmm.batch.options import JobOptions
+from jaxmm.batch.rows import Worker
+from jaxmm.errors import InputError
+from jaxmm.flags import EngineFlags, ImageFlags, SamplingFlags, with_flag_groups
+from jaxmm.inputs.policy import ImagePolicy
+from jaxmm.request import SamplingParams
+
+FAILED_ROWS_STATUS = 3
+
+
+@with_flag_groups
+def batch(
+    model: Annotated[str, Argument(help="A model's or an adapter's Hub id or folder.")],
+    *,
+    input: Annotated[
+        str,
+        Option("--input", "-i", help="JSON Lines, JSON, CSV, an OpenAI batch file or a folder of pictures."),
+    ],
+    output: Annotated[str, Option("--output", "-o", help="A .jsonl file, or a .npy file with --embed.")],
+    prompt: Annotated[str | None, Option(help="For rows that have none.")] = None,
+    id_column: Annotated[str | None, Option(metavar="NAME", help="The column that holds ids.")] = None,
+    keep_columns: Annotated[
+        list[str] | None, Option(metavar="NAME,...", help="Columns to copy into the output.")
+    ] = None,
+    embed: Annotated[bool, Option("--embed", help="Give embeddings in place of text.")] = False,
+    pooling: Annotated[str, Option(help="last or mean.")] = JobOptions.pooling,
+    normalize: Annotated[bool, Option(help="Scale embeddings to length 1.")] = JobOptions.normalize,
+    retry_failed: Annotated[bool, Option("--retry-failed", help="Run the failed rows again.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Discard the output and start again.")] = False,
+    progress: Annotated[bool | None, Option(help="Show a bar. By default, in a terminal.")] = None,
+    max_line_length: Annotated[int, Option(help="Most characters in a row.")] = JobOptions.max_line_length,
+    max_nesting: Annotated[int, Option(help="Deepest JSON in a row.")] = JobOptions.max_nesting,
+    ray: Annotated[str | None, Option(metavar="ADDRESS|local", help="Run on a Ray cluster.")] = None,
+    workers: Annotated[int | None, Option(help="How many engines to run under Ray.")] = None,
+    gpus_per_worker: Annotated[int | None, Option(help="GPUs for each engine under Ray.")] = None,
+    image_flags: ImageFlags,
+    engine_flags: EngineFlags,
+    sampling_flags: SamplingFlags,
+) -> None:
+    """Answer each row of a file, or each picture of a folder. The same command goes on where it stopped."""
+    if ray is None and (workers is not None or gpus_per_worker is not None):
+        raise InputError("--workers and --gpus-per-worker need --ray local, or --ray ADDRESS.")
+    options = JobOptions(
+        prompt=prompt,
+        adapter=engine_flags.default_adapter,
+        params=SamplingParams(**sampling_flags.keywords()),
+        embed=embed,
+        pooling=pooling,
+        normalize=normalize,
+        id_column=id_column,
+        keep_columns=[
+            name.strip() for names in keep_columns or [] for name in names.split(",") if name.strip()
+        ],
+        max_line_length=max_line_length,
+        max_nesting=max_nesting,
+        images=ImagePolicy(**image_flags.keywords()),
+    )
+    engine_options: dict[str, Any] = engine_flags.keywords()
+    with ExitStack() as stack:
+        job = stack.enter_context(
+            open_job(input, output, options, retry_failed=retry_failed, overwrite=overwrite)
+        )
+        answerer: Workers
+        if ray is None:
+            from jaxmm.engine import Engine
+
+            answerer = Worker(
+                stack.enter_context(Engine(model, **engine_options)), options, job.source.folder
+            )
+        else:
+            from jaxmm.batch.cluster import RayWorkers, connect
+
+            stack.enter_context(connect(ray, workers))
+            recipe = (model, engine_options, options, job.source.folder)
+            pool = RayWorkers(*recipe, count=workers, gpus_each=gpus_per_worker, num_rows=job.num_pending)
+            answerer = stack.enter_context(pool)
+        summary = job.run(answerer, progress=progress)
+    hint = " Their errors are in the output, and --retry-failed runs them again." if summary.failed else ""
+    print(f"{summary}{hint}", file=sys.stderr)
+    if summary.failed:
+        raise Exit(FAILED_ROWS_STATUS)

@@ -1,0 +1,254 @@
+"""A job's output and its state file: which rows are finished, and whether the job may go on.
+
+Both files only grow while rows run. A row's entry is appended to the state file, then its line to the output.
+The entry holds the hashes of the row and of the line, so a row is finished exactly when a whole line has an
+entry, wherever that line stands. Dropping or ordering lines is thus one rename, with no change of state.
+"""
+
+import json
+import os
+import shutil
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+from filelock import FileLock, Timeout
+
+from jaxmm.batch.rows import BASE, Answer
+from jaxmm.batch.source import digest
+from jaxmm.errors import InputError, JaxmmError
+
+FORMAT, VERSION = "jaxmm-batch-state", 1
+SYNC_SECONDS = 5.0
+_AFRESH = "Name another output, or add --overwrite to start again."
+_TABLES = """
+CREATE TABLE rows (
+    number INTEGER PRIMARY KEY, digest, id, status DEFAULT 'pending', start, adapter, fingerprint
+);
+CREATE INDEX rows_by_digest ON rows (digest, status);
+CREATE TABLE entries (line, row, status, adapter, fingerprint);
+CREATE INDEX entries_by_line ON entries (line);
+"""
+
+
+class Ledger:
+    """Holds the output against other runs. Call `expect`, `read`, `resume`, `record`, then `finish`."""
+
+    def __init__(self, output: Path) -> None:
+        self.output, self.state = output, output.with_name(output.name + ".state")
+        self._exits = ExitStack()
+        lock = FileLock(output.with_name(f".{output.name}.lock"))
+        try:
+            self._exits.enter_context(lock.acquire(blocking=False))
+        except Timeout:
+            raise JaxmmError(f"Another run is writing {output}.") from None
+        # A temporary file that no other process sees, so that memory does not grow with the rows.
+        self._index = sqlite3.connect("")
+        self._exits.callback(self._index.close)
+        self._index.executescript(_TABLES)
+        self._files: list[BinaryIO] = []
+        self._synced = time.monotonic()
+        self._stale = False  # the output has lines that no longer count
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._close_files()
+        self._exits.close()
+
+    def expect(self, row_digest: str, row_id: Any) -> None:
+        self._index.execute("INSERT INTO rows (digest, id) VALUES (?, ?)", (row_digest, ascii(row_id)[:200]))
+
+    def repeated_id(self) -> str | None:
+        query = "SELECT id FROM rows WHERE id != 'None' GROUP BY id HAVING count(*) > 1 LIMIT 1"
+        return next((id_ for (id_,) in self._index.execute(query)), None)
+
+    def count(self, *statuses: str) -> int:
+        counts = dict(self._index.execute("SELECT status, count(*) FROM rows GROUP BY status"))
+        return sum(counts.get(status, 0) for status in statuses or counts)
+
+    def read(self, options: dict[str, Any], *, retry_failed: bool, overwrite: bool) -> None:
+        """Finds the finished rows, and changes no file. Raises InputError if the job cannot go on."""
+        self._header: dict[str, Any] = {
+            "format": FORMAT,
+            "version": VERSION,
+            "options": json.loads(json.dumps(options)),
+        }
+        self._old_header: dict[str, Any] = {}
+        if overwrite or not self.output.exists() or not self.output.stat().st_size:
+            return
+        self._read_state()
+        with self.output.open("rb") as file:
+            start = 0
+            for number, line in enumerate(file, start=1):
+                if line.endswith(b"\n") and line.strip():
+                    self._match(number, line, start, retry_failed)
+                else:
+                    self._stale = True
+                start += len(line)
+        old, new = self._old_header["options"], self._header["options"]
+        changed = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
+        if changed and self.count("ok", "cut_off"):
+            was = repr(old[changed[0]]) if changed[0] in old else "left out"
+            raise InputError(f"{self.output} was begun with other options: {changed[0]} was {was}. {_AFRESH}")
+
+    def _read_state(self) -> None:
+        if not self.state.exists():
+            raise InputError(f"{self.output} exists, and has no {self.state.name} to go on from. {_AFRESH}")
+        with self.state.open("rb") as file:
+            try:
+                header = self._old_header = json.loads(file.readline())
+                if header["format"] != FORMAT or header["version"] != VERSION:
+                    raise InputError(f"{self.state} is of version {header['version']}: use a newer jaxmm.")
+                if not isinstance(header["options"], dict) or not header["model"]:
+                    raise ValueError
+            except (ValueError, LookupError, TypeError):
+                raise InputError(f"{self.state} is damaged. {_AFRESH}") from None
+            for line in file:
+                try:
+                    entry = {"adapter": None, "fingerprint": None} | json.loads(line)
+                    self._index.execute(
+                        "INSERT INTO entries VALUES (:line, :row, :status, :adapter, :fingerprint)", entry
+                    )
+                except (ValueError, TypeError, sqlite3.ProgrammingError):
+                    continue  # A run stopped in mid-entry, so the entry's line was never written.
+
+    def _match(self, number: int, line: bytes, start: int, retry_failed: bool) -> None:
+        execute, key = self._index.execute, (digest(line.rstrip(b"\r\n")),)
+        match = execute(
+            "SELECT entries.rowid, number, entries.status, entries.adapter, entries.fingerprint FROM entries "
+            "CROSS JOIN rows ON digest = row AND rows.status = 'pending' WHERE line = ? "
+            "ORDER BY entries.rowid DESC LIMIT 1",
+            key,
+        ).fetchone()
+        if match and not (retry_failed and match[2] == "failed"):
+            execute("DELETE FROM entries WHERE rowid = ?", match[:1])
+            self._mark(match[1], match[2], start, *match[3:])
+            return
+        entry = execute("SELECT status FROM entries WHERE line = ?", key).fetchone()
+        if entry and entry[0] == "failed":  # It is to run again, or was mended or removed in the input.
+            self._stale = True
+            return
+        fault = "answers a row that has changed or left the input" if entry else "is not as the job wrote it"
+        raise InputError(
+            f"Line {number} of {self.output} {fault}: {line[:80].decode(errors='replace').strip()} ... "
+            "Undo the change, or delete that line to have its row run again. "
+            "Or add --overwrite to start again."
+        )
+
+    def resume(self, fingerprint: Callable[[str], str], registered: list[str], default: str) -> None:
+        """Checks that the engine is the one that answered the finished rows, and opens both files."""
+        self._header |= {"model": fingerprint(BASE), "default_adapter": default}
+        if self.count("ok", "cut_off"):
+            if self._old_header["model"] != self._header["model"]:
+                raise InputError(
+                    f"{self.output} was begun with another model, dtype, chat template or image "
+                    f"settings. {_AFRESH}"
+                )
+            if (was := self._old_header.get("default_adapter")) != default:
+                raise InputError(f"{self.output} was begun with the default adapter {was!r}. {_AFRESH}")
+            used = "SELECT DISTINCT adapter, fingerprint FROM rows WHERE adapter != ?"
+            for name, old in self._index.execute(used, (BASE,)).fetchall():
+                if name not in registered or fingerprint(name) != old:
+                    fault = "has changed since" if name in registered else "is not registered, but"
+                    raise InputError(
+                        f"The adapter {name!r} {fault} it answered rows of {self.output}. {_AFRESH}"
+                    )
+        elif self._old_header != self._header:
+            self._index.execute("UPDATE rows SET status = 'pending', start = NULL")
+            # The output goes first: lines without their entries could not be resumed from.
+            self.output.unlink(missing_ok=True)
+            with replacing(self.state) as file:
+                file.write(json.dumps(self._header).encode() + b"\n")
+            self._stale = False
+        if self._stale:
+            self._rewrite()
+        self._files = [path.open("a+b", buffering=0) for path in (self.state, self.output)]
+        self._files[0].seek(-1, os.SEEK_END)
+        if self._files[0].read(1) != b"\n":
+            _append(self._files[0], b"\n")
+
+    def claim(self, row_digest: str) -> int | None:
+        """The number of a pending row with this content, which is then running."""
+        query = "SELECT number FROM rows WHERE digest = ? AND status = 'pending' LIMIT 1"
+        if found := self._index.execute(query, (row_digest,)).fetchone():
+            self._index.execute("UPDATE rows SET status = 'running' WHERE number = ?", found)
+        return found[0] if found else None
+
+    def record(self, answer: Answer) -> None:
+        (row,) = self._index.execute("SELECT digest FROM rows WHERE number = ?", (answer.number,)).fetchone()
+        entry = {"row": row, "line": digest(answer.line), "status": answer.status}
+        if answer.adapter:
+            entry |= {"adapter": answer.adapter, "fingerprint": answer.fingerprint}
+        state, output = self._files
+        start = output.seek(0, os.SEEK_END)
+        _append(state, json.dumps(entry).encode() + b"\n")
+        _append(output, answer.line + b"\n")
+        self._mark(answer.number, answer.status, start, answer.adapter, answer.fingerprint)
+        if time.monotonic() > self._synced + SYNC_SECONDS:
+            self._sync()
+
+    def finish(self) -> None:
+        """Puts the lines in the input's order."""
+        self._sync()
+        self._close_files()
+        query = "SELECT 1 FROM rows a JOIN rows b ON b.number = a.number + 1 WHERE b.start < a.start LIMIT 1"
+        if self._index.execute(query).fetchone():
+            self._rewrite()
+
+    def lines(self, *statuses: str) -> Iterator[tuple[int, bytes]]:
+        """Each finished row's number and line, in the input's order."""
+        with self.output.open("rb") as file:
+            last = 0  # A page at a time, since the caller may change the rows that it has seen.
+            query = "SELECT number, status, start FROM rows WHERE number > ? ORDER BY number LIMIT 1000"
+            while page := self._index.execute(query, (last,)).fetchall():
+                for last, status, start in page:
+                    if status in statuses:
+                        file.seek(start)
+                        yield last, file.readline()
+
+    def _rewrite(self) -> None:
+        with replacing(self.output) as file:
+            for number, line in self.lines("ok", "cut_off", "failed"):
+                self._index.execute("UPDATE rows SET start = ? WHERE number = ?", (file.tell(), number))
+                file.write(line)
+
+    def _mark(
+        self, number: int, status: str, start: int, adapter: str | None, fingerprint: str | None
+    ) -> None:
+        query = "UPDATE rows SET status = ?, start = ?, adapter = ?, fingerprint = ? WHERE number = ?"
+        self._index.execute(query, (status, start, adapter, fingerprint, number))
+
+    def _sync(self) -> None:
+        for file in self._files:
+            os.fsync(file.fileno())
+        self._synced = time.monotonic()
+
+    def _close_files(self) -> None:
+        while self._files:
+            self._files.pop().close()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole. Its name is fixed, so leftovers are reused."""
+    temporary = path.with_name(f".{path.name}.new")
+    try:
+        with temporary.open("wb") as file:
+            if path.exists():
+                shutil.copymode(path, temporary)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _append(file: BinaryIO, data: bytes) -> None:
+    while data:
+        data = data[file.write(data) :]

@@ -1,0 +1,107 @@
+"""A job's options, checked, and the names that a row's fields may have."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxmm.errors import InputError
+from jaxmm.inputs.policy import ImagePolicy, check_count
+from jaxmm.request import Pooling, SamplingParams
+
+CONTENT_FIELDS = ("prompt", "messages", "image", "images")
+REQUEST_FIELDS = (*CONTENT_FIELDS, "adapter", "raw")
+SAMPLING_FIELDS = tuple(each.name for each in dataclasses.fields(SamplingParams))
+ROW_FIELDS = (*REQUEST_FIELDS, *SAMPLING_FIELDS)
+SCORE_FIELDS = ("logprobs", "top_logprobs", "prompt_logprobs", "top_prompt_logprobs")
+RESULT_FIELDS = (
+    "id",
+    "text",
+    "token_ids",
+    "adapter",
+    "finish_reason",
+    "usage",
+    "error",
+    "embedding",
+    "samples",
+)
+NO_CONTENT = "The row has nothing under prompt, messages, image or images."
+DEEPEST_NESTING = 256  # well within Python's recursion limit
+
+
+@dataclass(kw_only=True)
+class JobOptions:
+    """docs/batch.md describes them."""
+
+    prompt: str | None = None
+    adapter: str | None = None
+    params: SamplingParams | None = None
+    embed: bool = False
+    pooling: Any = "last"
+    normalize: bool = True
+    id_column: str | None = None
+    keep_columns: Sequence[str] = ()
+    max_line_length: int = 100_000_000
+    max_nesting: int = 64
+    images: ImagePolicy = field(default_factory=ImagePolicy)
+
+    def __post_init__(self) -> None:
+        kinds = {"prompt": str, "adapter": str, "id_column": str, "params": SamplingParams}
+        for name, kind in (kinds | {"embed": bool, "normalize": bool}).items():
+            if not isinstance(value := getattr(self, name), kind | None):
+                raise InputError(f"{name} must be a {kind.__name__}, not {value!r}.")
+        if self.pooling not in ("last", "mean"):
+            raise InputError(f"pooling must be 'last' or 'mean', not {self.pooling!r}.")
+        if self.embed and self.sampling:
+            raise InputError(f"An embedding takes no sampling options, such as {min(self.sampling)}.")
+        if not self.embed and (self.pooling != "last" or not self.normalize):
+            raise InputError("pooling and normalize are for embeddings: add --embed.")
+        self.keep_columns = (
+            [self.keep_columns] if isinstance(self.keep_columns, str) else [*self.keep_columns]
+        )
+        for name in self.keep_columns:
+            if not isinstance(name, str) or name in (*RESULT_FIELDS, *SCORE_FIELDS):
+                raise InputError(f"The column {name!r} cannot be kept: results have a field of that name.")
+        check_count("max_line_length", self.max_line_length)
+        check_count("max_nesting", self.max_nesting)
+        if self.max_nesting > DEEPEST_NESTING:
+            raise InputError(f"max_nesting must be at most {DEEPEST_NESTING}, not {self.max_nesting}.")
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The sampling options that differ from their defaults."""
+        defaults, params = SamplingParams(), self.params or SamplingParams()
+        values = {name: getattr(params, name) for name in SAMPLING_FIELDS}
+        return {name: value for name, value in values.items() if value != getattr(defaults, name)}
+
+    @property
+    def embedding(self) -> Pooling | None:
+        return Pooling(self.pooling, self.normalize) if self.embed else None
+
+    @property
+    def id_field(self) -> str:
+        return canonical(self.id_column or "id")
+
+    @property
+    def known_fields(self) -> set[str]:
+        return {*ROW_FIELDS, self.id_field, *map(canonical, self.keep_columns)}
+
+    def stored(self) -> dict[str, Any]:
+        """What must stay the same for a job to go on. Defaults are left out, so new options break nothing."""
+        names = ("prompt", "embed", "pooling", "normalize", "keep_columns")
+        defaults, values = JobOptions(), {name: getattr(self, name) for name in names}
+        return {
+            name: value for name, value in values.items() if value != getattr(defaults, name)
+        } | self.sampling
+
+
+def canonical(name: str) -> str:
+    """A field's name as it is compared: `Max Tokens` is `max_tokens`."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def closest(name: str, names: Iterable[str], cutoff: float = 0.75) -> str | None:
+    """What `name` may be a misspelling of."""
+    return next(iter(difflib.get_close_matches(name[:100], sorted(names), n=1, cutoff=cutoff)), None)

@@ -1,0 +1,230 @@
+"""A row becomes the engine's tasks, and their results become a line of output."""
+
+import dataclasses
+import itertools
+import json
+import re
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from jaxmm.batch.options import SAMPLING_FIELDS, SCORE_FIELDS, JobOptions
+from jaxmm.batch.source import Row
+from jaxmm.errors import InputError, JaxmmError
+from jaxmm.inputs.policy import guard
+from jaxmm.openai_api import Call, error_body, parse_body
+from jaxmm.request import Pooling, Request, Result, SamplingParams
+
+if TYPE_CHECKING:
+    from jaxmm.engine import Engine
+
+BASE = "base"
+Task = tuple[Request, SamplingParams | Pooling | None]
+Status = Literal["ok", "cut_off", "failed"]
+# JSON allows these bare, but str.splitlines would end the line at them.
+_LINE_SEPARATORS = re.compile("[\x85\u2028\u2029]")
+
+
+class Answer(NamedTuple):
+    """A row's line of output, without its end. A failed row has no adapter."""
+
+    number: int
+    line: bytes
+    status: Status
+    adapter: str | None = None
+    fingerprint: str | None = None
+
+
+class Names(NamedTuple):
+    """What an engine's rows may name."""
+
+    adapters: list[str]
+    default: str
+    base: frozenset[str]
+
+
+@dataclass
+class _Running:
+    number: int
+    row: Row
+    call: Call | None = None
+    num_tasks: int = 1
+    refusal: InputError | None = None
+    outcomes: dict[int, Result | JaxmmError] = field(default_factory=dict)
+
+
+class Worker:
+    """Answers a job's rows on one engine. Relative image paths start at `folder`."""
+
+    def __init__(self, engine: "Engine", options: JobOptions, folder: Path) -> None:
+        self._service, self._options, self._folder = engine._service, options, folder
+        self._fingerprints: dict[str, str] = {}
+        self._names = self.names()
+
+    def names(self) -> Names:
+        registry, model = self._service.registry, self._service.model_name
+        base = frozenset({BASE, model, Path(model).name} - registry.entries.keys())
+        return Names(list(registry.entries), registry.default, base)
+
+    def fingerprint(self, adapter: str) -> str:
+        if adapter not in self._fingerprints:
+            self._fingerprints[adapter] = self._service.fingerprint(adapter)
+        return self._fingerprints[adapter]
+
+    def picture_cost(self, row: Row) -> str | None:
+        """A sentence on the row's first picture, if it has one."""
+        try:
+            prompt = self._service.prepare(*self._tasks(row)[1][0]).prompt
+        except JaxmmError:
+            return None
+        if not prompt.images:
+            return None
+        return (
+            f"The first picture costs {prompt.images[0].image.num_features:,} tokens, in a prompt of "
+            f"{len(prompt.token_ids):,}. --mm-processor-kwargs changes that."
+        )
+
+    def answer(self, rows: Iterable[tuple[int, Row]]) -> Generator[Answer, None, None]:
+        """Yields the answers to numbered rows as they end. Rows are taken a bounded way ahead."""
+        owners: dict[int, _Running] = {}
+        with closing(self._service.as_completed(self._all_tasks(rows, owners))) as outcomes:
+            for position, outcome in outcomes:
+                running = owners.pop(position)
+                running.outcomes[position] = running.refusal or outcome
+                if len(running.outcomes) == running.num_tasks:
+                    yield self._answer(running)
+
+    def _all_tasks(self, rows: Iterable[tuple[int, Row]], owners: dict[int, _Running]) -> Iterator[Task]:
+        positions = itertools.count()
+        for number, row in rows:
+            running = _Running(number, row)
+            try:
+                running.call, tasks = self._tasks(row)
+            except InputError as error:
+                # The engine refuses an empty request in its turn, so a run of bad rows is never held here.
+                running.refusal, tasks = error, [(Request(adapter=BASE), None)]
+            running.num_tasks = len(tasks)
+            for task in tasks:
+                owners[next(positions)] = running
+                yield task
+
+    def _tasks(self, row: Row) -> tuple[Call | None, list[Task]]:
+        if row.error:
+            raise InputError(row.error)
+        call = (
+            parse_body(row.fields["url"], row.fields["body"], base_names=self._names.base)
+            if row.is_openai
+            else None
+        )
+        if call and call.stream:
+            raise InputError("stream is not supported in a batch file.")
+        tasks: list[Task] = []
+        for request, params in call.tasks if call else [task_of(row.fields, self._options)]:
+            if request.adapter is None:
+                request = dataclasses.replace(request, adapter=self._options.adapter)
+            tasks.append((guard(request, self._options.images, relative_to=self._folder), params))
+        return call, tasks
+
+    def _answer(self, running: _Running) -> Answer:
+        row, outcomes = running.row, [outcome for _, outcome in sorted(running.outcomes.items())]
+        results = [outcome for outcome in outcomes if isinstance(outcome, Result)]
+        if error := next((outcome for outcome in outcomes if isinstance(outcome, JaxmmError)), None):
+            message = f"Line {row.line}: {error}" if row.line else str(error)
+            if row.is_openai:
+                status, body = error_body(error)
+                content = _openai_row(
+                    row,
+                    status,
+                    body,
+                    {"code": body["error"]["code"] or body["error"]["type"], "message": _short(message)},
+                )
+            else:
+                content = {"id": row.id, **row.kept, "error": _short(message)}
+            return Answer(running.number, _encode(content), "failed")
+        adapter = results[0].adapter or BASE
+        if running.call:
+            tokenizer = self._service.registry.lookup()(adapter).builder.tokenizer
+            content = _openai_row(row, 200, running.call.response(results, tokenizer), None)
+        else:
+            content = {"id": row.id, **row.kept, **result_fields(results[0])}
+        reasons = [
+            each.finish_reason for result in results if result.embedding is None for each in result.samples
+        ]
+        outcome: Status = "cut_off" if "length" in reasons else "ok"
+        return Answer(running.number, _encode(content), outcome, adapter, self.fingerprint(adapter))
+
+
+def task_of(fields: Mapping[str, Any], options: JobOptions) -> Task:
+    """A plain row's request and options. Raises InputError."""
+    if "image" in fields and "images" in fields:
+        raise InputError("Give either image or images, not both.")
+    # pandas turns the integers of a column with gaps into floats.
+    sampling = {
+        name: int(value) if isinstance(value := fields[name], float) and value.is_integer() else value
+        for name in SAMPLING_FIELDS
+        if name in fields
+    }
+    if options.embed and sampling:
+        raise InputError(f"An embedding takes no sampling options, such as {min(sampling)}.")
+    request = Request(
+        fields.get("prompt", None if "messages" in fields else options.prompt),
+        messages=fields.get("messages"),
+        images=fields.get("image", fields.get("images")),
+        adapter=fields.get("adapter", options.adapter),
+        raw=fields.get("raw", False),
+    )
+    if request.prompt is None and request.messages is None and not options.embed:
+        raise InputError("The row has no prompt or messages, and there is no --prompt.")
+    return request, options.embedding or dataclasses.replace(options.params or SamplingParams(), **sampling)
+
+
+def result_fields(result: Result) -> dict[str, Any]:
+    prompt = len(result.prompt_token_ids)
+    if result.embedding is not None:
+        # A float32's shortest spelling is half as long as that of the same value as a float64.
+        vector = list(map(float, result.embedding.astype(str)))
+        usage = {"prompt_tokens": prompt, "total_tokens": prompt}
+        return {"embedding": vector, "adapter": result.adapter, "usage": usage}
+    generated = sum(len(sample.token_ids) for sample in result.samples)
+    content = {
+        "text": result.text,
+        "adapter": result.adapter,
+        "finish_reason": result.finish_reason,
+        "usage": {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+        },
+        **_scores(result),
+    }
+    if len(result.samples) > 1:
+        content["samples"] = [
+            {"text": each.text, "finish_reason": each.finish_reason, **_scores(each)}
+            for each in result.samples
+        ]
+    return content
+
+
+def _scores(result: Result) -> dict[str, Any]:
+    scores = {name: value for name in SCORE_FIELDS if (value := getattr(result, name)) is not None}
+    return {"token_ids": result.token_ids, **scores} if scores else {}
+
+
+def _openai_row(row: Row, status: int, body: dict[str, Any], error: dict[str, Any] | None) -> dict[str, Any]:
+    name = row.digest()
+    response = {"status_code": status, "request_id": f"req_{name}", "body": body}
+    return {"id": f"batch_req_{name}", "custom_id": row.id, "response": response, "error": error}
+
+
+def _short(message: str) -> str:
+    """A message may quote a value of any size."""
+    return message if len(message) <= 1000 else f"{message[:500]} ... {message[-500:]}"
+
+
+def _encode(content: dict[str, Any]) -> bytes:
+    text = _LINE_SEPARATORS.sub(
+        lambda found: f"\\u{ord(found[0]):04x}", json.dumps(content, ensure_ascii=False)
+    )
+    return text.encode(errors="backslashreplace")  # which spells half a surrogate pair as JSON does

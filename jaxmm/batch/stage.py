@@ -1,0 +1,107 @@
+"""A stage for Ray Data's `map_batches`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxmm.batch.options import CONTENT_FIELDS, NO_CONTENT, ROW_FIELDS, JobOptions
+from jaxmm.batch.rows import BASE, task_of
+from jaxmm.errors import InputError, JaxmmError
+from jaxmm.inputs.policy import guard
+from jaxmm.request import Result, SamplingParams
+
+
+class EngineStage:
+    """Holds an engine, and adds its answers to each batch of rows. docs/ray.md describes the columns.
+
+    Other keywords are the options of `Engine`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        prompt: str | None = None,
+        params: SamplingParams | None = None,
+        embed: bool = False,
+        pooling: str = "last",
+        normalize: bool = True,
+        **engine_options: Any,
+    ) -> None:
+        from jaxmm.engine import Engine
+
+        self._options = JobOptions(
+            prompt=prompt, params=params, embed=embed, pooling=pooling, normalize=normalize
+        )
+        self._service = Engine(model, **engine_options)._service
+        registry = self._service.registry
+        has_default = registry.default != BASE or engine_options.get("default_adapter") == BASE
+        self._needs_adapter_column = bool(registry.entries) and not has_default
+
+    def __call__(self, batch: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        import pyarrow
+
+        if self._needs_adapter_column and "adapter" not in batch:
+            raise InputError(
+                "Every row would run on the base model: add an adapter column, or default_adapter."
+            )
+        size, results, tasks = len(next(iter(batch.values()))), {}, {}
+        for index in range(size):
+            values = {name: _plain(batch[name][index]) for name in ROW_FIELDS if name in batch}
+            fields = {name: value for name, value in values.items() if value is not None}
+            try:
+                if not fields.keys() & CONTENT_FIELDS:
+                    raise InputError(NO_CONTENT)
+                request, params = task_of(fields, self._options)
+                if isinstance(params, SamplingParams) and (
+                    params.n,
+                    params.logprobs,
+                    params.prompt_logprobs,
+                ) != (1, None, None):
+                    raise InputError("The stage has no columns for n, logprobs or prompt_logprobs.")
+                tasks[index] = (guard(request, self._options.images), params)
+            except InputError as error:
+                results[index] = Result(finish_reason="error", error=error)
+        indices = list(tasks)
+        for position, outcome in self._service.as_completed(tasks.values()):
+            failed = isinstance(outcome, JaxmmError)
+            results[indices[position]] = Result(finish_reason="error", error=outcome) if failed else outcome
+        rows = [self._columns(results[index]) for index in range(size)]
+        # Types are stated, since a batch in which no row failed, or every row, would not show them.
+        text, count = pyarrow.string(), pyarrow.int64()
+        types = {
+            "prompt_tokens": count,
+            "completion_tokens": count,
+            "embedding": pyarrow.list_(pyarrow.float32()),
+        }
+        added = {name: pyarrow.array([row[name] for row in rows], types.get(name, text)) for name in rows[0]}
+        if taken := sorted(added.keys() & batch.keys()):
+            raise InputError(
+                f"The stage adds a column {taken[0]!r}, which the rows have already. Rename theirs."
+            )
+        return {**batch, **added}
+
+    def _columns(self, result: Result) -> dict[str, Any]:
+        columns: dict[str, Any] = {"embedding": result.embedding}
+        if not self._options.embed:
+            columns = {
+                "text": None if result.error else result.text,
+                "finish_reason": result.finish_reason,
+                "completion_tokens": len(result.token_ids),
+            }
+        error = result.error and str(result.error).encode(errors="backslashreplace").decode()
+        return columns | {"prompt_tokens": len(result.prompt_token_ids), "error": error}
+
+
+def _plain(value: Any) -> Any:
+    """A cell as JSON would give it, except pixels. Ray gives a list as an array, and a gap as NaN."""
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim > 1:
+        return list(value) if value.ndim == 4 else value
+    if isinstance(value, np.ndarray | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items() if item is not None}
+    value = value.item() if isinstance(value, np.generic) else value
+    return None if isinstance(value, float) and np.isnan(value) else value

@@ -1,0 +1,133 @@
+"""Text files as people save them, read a line or a JSON value at a time, within limits."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from jaxmm.errors import InputError
+
+_SIGNATURES = {
+    b"PK\x03\x04": "a spreadsheet or a zip archive",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet",
+    b"\x1f\x8b": "compressed",
+    b"PAR1": "a Parquet file",
+    b"\x89PNG": "a picture (give its folder)",
+    b"\xff\xd8\xff": "a picture (give its folder)",
+}
+# An unclosed string matches too, which keeps the scan linear.
+_TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|[\[\]{}]')
+_SCALAR = re.compile(r'[^\s,"\[\]{}]+')
+_GAP = re.compile(r"[\s,]*")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_CHUNK = 2**16
+
+
+def open_text(path: Path) -> TextIO:
+    """Opens UTF-8, UTF-16 or UTF-32, with any line ends. `check_decoded` finds bytes that were not UTF-8."""
+    with path.open("rb") as file:
+        start = file.read(4)
+    for signature, kind in _SIGNATURES.items():
+        if start.startswith(signature):
+            raise InputError(f"{path} is {kind}. The input is JSON Lines, JSON, CSV or a folder of pictures.")
+    return path.open(encoding=json.detect_encoding(start), errors="surrogateescape")
+
+
+def check_decoded(text: str) -> None:
+    if not text.isascii() and (found := _UNDECODED.search(text)):
+        raise InputError(f"The byte {ord(found[0]) & 0xFF:#x} is not UTF-8. Save the file as UTF-8.")
+
+
+def read_lines(file: TextIO, max_length: int) -> Iterator[str | InputError]:
+    """Each line with its end, or an error in place of one that is too long."""
+    while line := file.readline(max_length + 1):
+        if len(line) <= max_length or line.endswith("\n"):
+            yield line.removeprefix("\ufeff")  # joined files have a BOM where each began
+            continue
+        while line and not line.endswith("\n"):
+            line = file.readline(_CHUNK)
+        yield _too_long(max_length)
+
+
+def read_values(file: TextIO, max_length: int) -> Iterator[tuple[int, str]]:
+    """The line and text of each item of a JSON array, or of each of several values that span lines."""
+    text, start, line = "", 0, 1
+    is_array, is_closed, at_end = None, False, False
+    while True:
+        gap = _GAP.match(text, start)
+        assert gap
+        start, line = gap.end(), line + gap[0].count("\n")
+        first = text[start : start + 1]
+        if first and is_closed:
+            raise InputError(f"Line {line}: There is more after the end of the JSON array.")
+        if first and is_array is None:
+            is_array = first == "["
+            start += is_array
+        elif first == "]" and is_array:
+            is_closed, start = True, start + 1
+        elif first and (end := _end_of_value(text, start)):
+            if end - start > max_length:
+                raise InputError(f"Line {line}: {_too_long(max_length)}")
+            yield line, text[start:end]
+            start, line = end, line + text.count("\n", start, end)
+        elif len(text) - start > max_length + 1:
+            raise InputError(f"Line {line}: {_too_long(max_length)} Is a bracket or a quote missing?")
+        elif not at_end:
+            more = file.read(max(_CHUNK, len(text) - start))  # doubling keeps the rescans linear
+            text, start, at_end = text[start:] + (more or "\n"), 0, not more
+        elif first or (is_array and not is_closed):
+            raise InputError(f"Line {line}: The JSON is cut short, or a bracket or a quote is missing.")
+        else:
+            return
+
+
+def _end_of_value(text: str, start: int) -> int | None:
+    """None if the value may go on beyond `text`."""
+    if scalar := _SCALAR.match(text, start):
+        return scalar.end() if scalar.end() < len(text) else None
+    depth = 0
+    for token in _TOKEN.finditer(text, start):
+        depth += _depth_change(token)
+        if depth <= 0:
+            return token.end() if token.end() < len(text) - 1 or text.endswith("\n") else None
+    return None
+
+
+def _depth_change(token: re.Match[str]) -> int:
+    first = token.string[token.start()]
+    return (first in "[{") - (first in "]}")
+
+
+def parse_json(text: str, max_nesting: int) -> Any:
+    """Raises InputError. NaN, which pandas writes for a missing value, is null."""
+    check_decoded(text)
+    if text.count("[") + text.count("{") > max_nesting:
+        depth = 0
+        for token in _TOKEN.finditer(text):
+            if (depth := depth + _depth_change(token)) > max_nesting:
+                raise InputError(f"The JSON is nested more than {max_nesting} deep (max_nesting).")
+    try:
+        return json.loads(text, object_pairs_hook=_object, parse_constant=_constant)
+    except json.JSONDecodeError as error:
+        near = text[max(0, error.pos - 20) : error.pos + 20].strip()
+        raise InputError(f"This is not JSON: {error.msg.removesuffix(' at')} near {near!r}.") from None
+    except ValueError as error:
+        raise InputError(f"This is not JSON: {str(error).partition(':')[0]}.") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(value := dict(pairs)) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise InputError(f"The field {name[:100]!r} is given twice.")
+    return value
+
+
+def _constant(name: str) -> None:
+    if name != "NaN":
+        raise ValueError(f"it has {name}")
+
+
+def _too_long(max_length: int) -> InputError:
+    return InputError(f"The row is longer than {max_length:,} characters (max_line_length).")

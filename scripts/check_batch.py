@@ -1,0 +1,101 @@
+"""Two checks of `jaxmm batch` on a tiny random model that are too slow for the test suite.
+
+python scripts/check_batch.py kills     a job killed at 20 random moments, against an undisturbed one
+python scripts/check_batch.py memory    peak memory at 100,000 rows, against that at 10,000
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from random_models import write_adapter, write_llama
+
+TOLERANCE = 2e-3
+
+
+def command(folder: Path, rows: Iterable[dict[str, Any]], *flags: str) -> list[str]:
+    """Writes a model, two adapters and the input. The output's name is still to be added."""
+    model = write_llama(folder / "model")
+    adapters = [f"--adapter={name}={write_adapter(folder / name, model, seed=ord(name))}" for name in "ab"]
+    with (folder / "in.jsonl").open("w") as file:
+        for number, row in enumerate(rows):
+            print(json.dumps({"id": number, "adapter": ("a", "b", "base")[number % 3], **row}), file=file)
+    sizes = ["--max-model-len=128", "--max-num-seqs=16", f"--kv-cache-memory-bytes={2**23}"]
+    job = ["batch", str(model), f"--input={folder / 'in.jsonl'}", *adapters, *sizes, *flags, "--output"]
+    return [sys.executable, "-m", "jaxmm", *job]
+
+
+def check_kills(folder: Path, num_kills: int = 20, num_rows: int = 1500) -> None:
+    rows = (
+        {
+            "promt" if i % 50 == 7 else "prompt": f"Hello {i}",
+            "temperature": i % 2,
+            "seed": i,
+            "max_tokens": 1 + i % 9,
+        }
+        for i in range(num_rows)
+    )
+    job = command(folder, rows, "--logprobs=2")
+    calm, killed, rng = folder / "calm.jsonl", folder / "killed.jsonl", random.Random(0)
+    assert subprocess.run([*job, calm], stderr=subprocess.DEVNULL).returncode == 3
+    # Moments are drawn by the output's size. Most moments drawn by the clock would fall in start-up.
+    for size in sorted(rng.randrange(int(0.9 * calm.stat().st_size)) for _ in range(num_kills)):
+        with subprocess.Popen([*job, killed], stderr=subprocess.DEVNULL) as process:
+            size = max(size, _size(killed) + 1)
+            while process.poll() is None and _size(killed) < size:
+                time.sleep(0.005)
+            time.sleep(rng.uniform(0, 0.01))
+            process.kill()
+        assert process.returncode == -9, "The job ended before it could be killed."
+        print("killed at row", killed.read_bytes().count(b"\n"), flush=True)
+    assert subprocess.run([*job, killed]).returncode == 3
+    expected, found = (
+        [json.loads(line) for line in path.read_text().splitlines()] for path in (calm, killed)
+    )
+    assert [row["id"] for row in found] == list(range(num_rows))
+    ties = sum(_parts_at_a_tie(*pair) for pair in zip(expected, found, strict=True))
+    print(f"{num_kills} kills: {num_rows} rows, each once and in order; {ties} parted at a near-tie.")
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _parts_at_a_tie(expected: dict[str, Any], found: dict[str, Any]) -> bool:
+    assert expected.get("error") == found.get("error")
+    for step, token in enumerate(expected.get("token_ids", [])):
+        if token != found["token_ids"][step]:
+            best, second = sorted(expected["top_logprobs"][step].values(), reverse=True)
+            assert best - second <= TOLERANCE, f"Row {found['id']} differs at step {step}."
+            return True
+        assert abs(expected["logprobs"][step] - found["logprobs"][step]) <= TOLERANCE
+    assert expected.get("text") == found.get("text")
+    return False
+
+
+def check_memory(folder: Path) -> None:
+    peaks = []
+    # The first run fills the compilation cache, so that the compiler's memory is in neither figure.
+    for index, num_rows in enumerate((10_000, 10_000, 100_000)):
+        job = command(folder, ({"prompt": str(i)} for i in range(num_rows)), "--max-tokens=1")
+        _, status, usage = os.wait4(os.posix_spawn(job[0], [*job, folder / f"{index}.jsonl"], os.environ), 0)
+        assert status == 0
+        peaks.append(usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+    print(f"Peak memory: {peaks[1]:.0f} MiB at 10,000 rows, {peaks[2]:.0f} MiB at 100,000.")
+    assert peaks[2] <= 1.2 * peaks[1]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("check", choices=["kills", "memory"])
+    check = check_kills if parser.parse_args().check == "kills" else check_memory
+    with tempfile.TemporaryDirectory() as temporary:
+        check(Path(temporary))
