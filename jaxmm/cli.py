@@ -17,6 +17,7 @@ from jaxmm.errors import InputError
 from jaxmm.flags import UNNAMED_ADAPTER, EngineFlags, SamplingFlags, with_flag_groups
 from jaxmm.points import draw_points, parse_points
 from jaxmm.request import Request, Result, SamplingParams
+from jaxmm.server.command import ServeCommand, serve
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +78,7 @@ def generate(
 
 
 app.command()(batch)
+app.command(cls=ServeCommand)(serve)
 
 
 def _check_drawing(path: Path, images: list[str], *, several_answers: bool) -> None:
