@@ -83,16 +83,27 @@ def make_app(
     return app
 
 
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if count := len(self.server_state.tasks):
+            logger.info("Finishing %d request(s). Ctrl-C stops at once.", count)
+        await super().shutdown(sockets)
+
+
 def run(engine: Engine, model: str, listener: socket.socket, flags: ServerFlags, policy: ImagePolicy) -> None:
     """Serve on the bound socket until SIGTERM or Ctrl-C, then finish the requests that have been accepted."""
     models, batcher = Models(engine, model, flags.served_model_name or [model]), Batcher(engine)
     try:
-        app = make_app(engine, batcher, models, flags, policy)
-        server = uvicorn.Server(
-            uvicorn.Config(
-                app, lifespan="off", ws="none", log_level="warning", timeout_keep_alive=KEEP_ALIVE_SECONDS
-            )
+        config = uvicorn.Config(
+            make_app(engine, batcher, models, flags, policy),
+            loop="asyncio",  # these three would otherwise depend on what happens to be installed
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
+        server = _Server(config)
         # uvicorn raises the signal again when it has finished, which by default would kill the process.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen()

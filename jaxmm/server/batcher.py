@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -123,7 +123,8 @@ class Batcher:
                     job.outcome = error
             if news:
                 self._jobs.difference_update(job for job in news if job.outcome is not None)
-                news[0].loop.call_soon_threadsafe(_wake, news)  # once a step, however large the batch
+                with suppress(RuntimeError):  # the loop is closed if the server was stopped by force
+                    news[0].loop.call_soon_threadsafe(_wake, news)  # once a step, however large the batch
 
     def _add(self, job: Job) -> None:
         self._jobs.add(job)

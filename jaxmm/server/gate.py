@@ -65,6 +65,10 @@ class Gate:
             if scope["path"] != "/health":
                 self._check_key(Headers(scope=scope))
             await (self._post if scope["method"] == "POST" else self.app)(scope, receive, watched_send)
+        except asyncio.CancelledError:  # by a second Ctrl-C; uvicorn would print a traceback for each request
+            if not started:
+                code, body = error_body(ApiError("The server was stopped.", status=503))
+                await json_response(body, code)(scope, receive, watched_send)
         except Exception as error:
             if started:
                 raise

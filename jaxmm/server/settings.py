@@ -14,6 +14,8 @@ from jaxmm.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+KEY_VARIABLES = ["JAXMM_API_KEY", "VLLM_API_KEY"]
+
 
 @dataclass
 class ServerFlags:
@@ -24,7 +26,7 @@ class ServerFlags:
     ] = None
     api_key: Annotated[
         list[str] | None,
-        Option(metavar="KEY...", envvar=["JAXMM_API_KEY", "VLLM_API_KEY"], help="Require one of these keys."),
+        Option(metavar="KEY...", envvar=KEY_VARIABLES, help="Require one of these keys."),
     ] = None
     allowed_local_media_path: Annotated[
         list[str] | None, Option(metavar="FOLDER", help="Allow image files under this folder. Repeatable.")
@@ -41,8 +43,9 @@ class ServerFlags:
 
     def __post_init__(self) -> None:
         # As from --api-key "$UNSET", which must not leave the server open.
-        if not all(key and key == key.strip() for key in self.api_key or ()):
-            raise InputError("--api-key is empty, or has white space at an end.")
+        keys = self.api_key or [os.environ[name] for name in KEY_VARIABLES if name in os.environ]
+        if not all(key and key == key.strip() for key in keys):
+            raise InputError("The API key is empty, or has white space at an end.")
         for folder in self.allowed_local_media_path or ():
             if not os.path.isdir(os.path.expanduser(folder)):
                 raise InputError(f"--allowed-local-media-path takes a folder, and {folder!r} is not one.")
