@@ -70,7 +70,8 @@ def _is_whole(base: BaseWeights, outline: Outline, name: str) -> bool:
     place = _place(base, name)
     if place.path == HEAD:
         head = outline.stored.get(_names(base, HEAD)[0])
-        return bool(head and head.replacement) or _head_rank(base, outline) > MAX_RANK
+        replaced = head is not None and bool(head.replacement or head.rows != place.shape[0])
+        return replaced or _head_rank(base, outline) > MAX_RANK
     if not in_tower(place.path):
         return False
     if not isinstance(base.modules[place.path], Linear):
@@ -79,18 +80,19 @@ def _is_whole(base: BaseWeights, outline: Outline, name: str) -> bool:
 
 
 def _head_rank(base: BaseWeights, outline: Outline) -> int:
-    """Each trained token adds one to the rank. A tied head may take both from the embedding."""
+    """Each trained token adds one to the rank. A tied head takes the embedding's unless it has its own."""
     head, embedding = (outline.stored.get(_names(base, path)[0]) for path in (HEAD, EMBEDDING))
-    shared = embedding if base.tied else None
-    rank = (head and head.rank) or (shared and outline.config.keeps_tie and shared.rank) or 0
+    shared, rank = embedding if base.tied else None, head.rank if head else 0
     trained = [each.keys["tokens"] for each in (head, shared) if each and "tokens" in each.keys]
     return rank + (outline.tensors.shapes[trained[0]][0] if trained else 0)
 
 
 def needs_of(outline: Outline, base: BaseWeights) -> Needs:
     def rows(path: str) -> int:
-        sizes = ((outline.stored.get(name), base.places[name].shape[0]) for name in _names(base, path))
-        return sum(outline.tensors.shapes[s.replacement][0] if s and s.replacement else n for s, n in sizes)
+        stored = outline.stored
+        return sum(
+            stored[name].rows if name in stored else base.places[name].shape[0] for name in _names(base, path)
+        )
 
     ranks: dict[str, int] = {}
     vectors, whole = set(), {}

@@ -40,6 +40,7 @@ class Stored:
     module: str
     keys: dict[str, str] = field(default_factory=dict)
     replacement: str | None = None  # the key of the tensor's new value, which may be a tied twin's
+    rows: int = 0  # of the changed tensor, since a vocabulary may be resized
     rank: int = 0
 
 
@@ -63,7 +64,7 @@ def _parse(key: str) -> tuple[str, str]:
         if match := pattern.fullmatch(key):
             return f"{_WRAPPED.sub('', match[1] + '.')}weight", role
     if _SAVED.search(key):
-        return _SAVED.sub("", key), "saved"
+        return _SAVED.sub("", key), "saved_again"
     return _WRAPPED.sub("", key), "base" if _WRAPPED.search(key) else "plain"
 
 
@@ -75,17 +76,33 @@ def place_keys(base: BaseWeights, config: PeftConfig, tensors: Tensors) -> dict[
         if name not in base.places:
             raise AdapterError(f"{key} fits nowhere in this model. {_OTHER_BASE}")
         if role == "plain":
-            role = "saved" if config.saves_copy_of(module) else "base"
+            role = "saved" if config.saved_as(module) else "base"
         if stored.setdefault(name, Stored(module)).keys.setdefault(role, key) != key:
             raise AdapterError(f"{key} is stored twice, under different spellings.")
     if not stored:
         raise AdapterError("its weights file holds no tensors.")
     for each in stored.values():
+        # Beside a resized vocabulary, PEFT writes a saved copy under both names, and loads the plain one.
+        if again := each.keys.pop("saved_again", None):
+            each.keys.setdefault("saved", again)
         each.replacement = each.keys.get("saved") or each.keys.get("base")
     if base.tied:
         _follow_tie(base.tied, stored, config)
     for name, each in stored.items():
+        each.rows = _rows(base, name, each, config, tensors)
+    if base.tied and (embedding := stored.get(base.tied[0])) and not embedding.replacement:
+        head = stored.setdefault(base.tied[1], Stored(base.tied[1].removesuffix(".weight")))
+        head.rows = head.rows if head.replacement else embedding.rows
+    for name, each in stored.items():
         _check_shapes(base, name, each, config, tensors)
+    if config.saved_modules:
+        # Names that match nothing are normal. A tied pair may be saved once.
+        expected = {entry for name in base.places for entry in config.saved_as(name)}
+        found = {
+            entry for name, each in stored.items() if each.replacement for entry in config.saved_as(name)
+        }
+        if missing := expected - found:
+            raise AdapterError(f"modules_to_save names {min(missing)!r}, but no weights of it are saved.")
     if config.trains_tokens and not any("tokens" in each.keys for each in stored.values()):
         raise AdapterError("it sets trainable_token_indices, but holds no trainable_tokens_delta.")
     return stored
@@ -100,17 +117,28 @@ def _follow_tie(tied: tuple[str, ...], stored: dict[str, Stored], config: PeftCo
             own.replacement = own.replacement or shared
 
 
+def _rows(base: BaseWeights, name: str, stored: Stored, config: PeftConfig, tensors: Tensors) -> int:
+    """A vocabulary grows by being saved whole, or by trained tokens that supply every new row."""
+    rows = base.places[name].shape[0]
+    if base.places[name].path not in (EMBEDDING, HEAD):
+        return rows
+    if stored.replacement:
+        return (tensors.shapes[stored.replacement] or (rows,))[0] or rows
+    ids = set(config.trained_tokens(stored.module) or ()) if "tokens" in stored.keys else set()
+    while rows in ids:
+        rows += 1
+    return rows
+
+
 def _check_shapes(base: BaseWeights, name: str, stored: Stored, config: PeftConfig, tensors: Tensors) -> None:
     place, keys, module = base.places[name], stored.keys, stored.module
-    rows, *columns = place.shape
+    rows, columns = stored.rows, place.shape[1:]
 
     def require(key: str, *shape: int) -> None:
         if (found := tuple(tensors.shapes[key])) != shape:
             raise AdapterError(f"{key} has shape {found}, but this model needs {shape}. {_OTHER_BASE}")
 
     if stored.replacement:
-        if place.path in (EMBEDDING, HEAD):  # a vocabulary may be resized
-            rows = (tensors.shapes[stored.replacement] or (rows,))[0] or rows
         require(stored.replacement, rows, *columns)
     layer = base.modules[place.path]
     roles = keys.keys() - {"saved", "base"}
@@ -144,7 +172,8 @@ def _check_shapes(base: BaseWeights, name: str, stored: Stored, config: PeftConf
     else:
         require(keys["a"], rank, *columns)
         require(keys["b"], rows, rank, *[1] * (len(columns) - 1))
-    if not 0 < rank == config.rank(module):
+    # A head that is kept tied has the embedding's matrices, whatever its own rank would be.
+    if not rank or (rank != config.rank(module) and not (config.keeps_tie and place.path == HEAD)):
         raise AdapterError(
             f"{module} has rank {rank}, but adapter_config.json gives it r={config.rank(module)}."
         )

@@ -89,9 +89,11 @@ class PeftConfig:
         self._rank_stabilised = _flag(settings, "use_rslora")
         self.use_dora, self.lora_bias = _flag(settings, "use_dora"), _flag(settings, "lora_bias")
         self.keeps_tie = _flag(settings, "ensure_weight_tying")
-        self._saved = settings.get("modules_to_save") or []
-        if not isinstance(self._saved, list) or not all(isinstance(name, str) for name in self._saved):
-            raise AdapterError(f"modules_to_save must be a list of names, not {self._saved!r}.")
+        self.saved_modules = settings.get("modules_to_save") or []
+        if not isinstance(self.saved_modules, list) or not all(
+            isinstance(name, str) for name in self.saved_modules
+        ):
+            raise AdapterError(f"modules_to_save must be a list of names, not {self.saved_modules!r}.")
         tokens = settings.get("trainable_token_indices") or {}
         self.trains_tokens = bool(tokens)
         self._tokens = tokens if isinstance(tokens, dict) else {"": tokens}
@@ -101,10 +103,9 @@ class PeftConfig:
         self.base_model = str(settings.get("base_model_name_or_path") or "")
         self.base_revision = str(settings.get("revision") or "") or None
 
-    def saves_copy_of(self, module: str) -> bool:
-        """Whether `modules_to_save` names this module or one that holds it."""
-        names = module.split(".")
-        return any(".".join(names[: n + 1]).endswith(tuple(self._saved)) for n in range(len(names)))
+    def saved_as(self, module: str) -> set[str]:
+        """The entries of `modules_to_save` that name this module or one that holds it."""
+        return {name for name in self.saved_modules if f"{name}." in f"{module}."}
 
     def trained_tokens(self, module: str) -> list[int] | None:
         return next((ids for name, ids in self._tokens.items() if module.endswith(name)), None)

@@ -76,6 +76,8 @@ class PeftReader:
         if stored.replacement:
             replacement = _finite(stored.replacement, outline.tensors.read(stored.replacement))
             change.replacement = None if self._equals_base(name, replacement) else replacement
+        elif added := stored.rows - self.base.places[name].shape[0]:
+            change.replacement = np.pad(self.base.read(name), ((0, added), (0, 0)))
         if "tokens" in keys:
             ids = np.array(outline.config.trained_tokens(stored.module))
             change.trained_rows = TrainedRows(np.sort(ids), _read(outline, keys["tokens"])[np.argsort(ids)])
@@ -94,11 +96,7 @@ class PeftReader:
         if head.trained_rows is None:
             head.trained_rows = embedding.trained_rows
         if outline.config.keeps_tie and embedding.low_rank and not head.low_rank:
-            if outline.config.use_dora:
-                raise AdapterError(
-                    "it sets ensure_weight_tying with DoRA, but holds no weights for the head."
-                )
-            head.low_rank = embedding.low_rank
+            raise AdapterError("it sets ensure_weight_tying, but holds no LoRA weights for the head.")
 
     def _add_dora(self, change: Change, name: str, magnitude: np.ndarray, *, axis: int) -> None:
         """Each output is rescaled so that the weights along `axis` have the trained length."""

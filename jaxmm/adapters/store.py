@@ -48,9 +48,13 @@ class AdapterStore:
         signature = _signature(folder) if (folder / files.ADAPTER_CONFIG).exists() else None
         outline = self._reader.outline(folder)
         needs = needs_of(outline, self._reader.base)
-        if needs.vocab_size > needs.embedding_rows:
+        if (
+            needs.vocab_size + self._reader.base.model.decoder.config.extra_embedding_rows
+            != needs.embedding_rows
+        ):
             raise AdapterError(
-                f"its head has {needs.vocab_size} tokens, and its embedding only {needs.embedding_rows}."
+                f"its embedding has {needs.embedding_rows} rows and its head {needs.vocab_size}, so it lacks one "
+                "of the resized matrices. Name both in modules_to_save, or save it with save_embedding_layers=True."
             )
         if needs not in self._known_needs:  # One copy serves the many adapters that are alike.
             self._known_needs = [needs, *self._known_needs[:15]]

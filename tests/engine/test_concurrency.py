@@ -49,9 +49,12 @@ def mixed_requests(seed):
 def test_the_engine_works_after_ctrl_c_at_any_moment(vlm, tiny_vlm, vlm_adapters):
     with small_engine(tiny_vlm, adapters=vlm_adapters) as engine:
         engine.generate(mixed_requests(300), GREEDY)
-        with ctrl_c_at(None) as moments:
-            engine.generate(mixed_requests(301), GREEDY)
-        for seed, moment in enumerate(np.linspace(0, 0.9 * next(moments), 40, dtype=int), start=302):
+        lengths = []
+        for seed in range(297, 300):  # A call is shorter when its adapters are already in their slots.
+            with ctrl_c_at(None) as moments:
+                engine.generate(mixed_requests(seed), GREEDY)
+            lengths.append(next(moments))
+        for seed, moment in enumerate(np.linspace(0, 0.9 * min(lengths), 40, dtype=int), start=302):
             requests = mixed_requests(seed)
             with pytest.raises(KeyboardInterrupt), ctrl_c_at(moment):
                 engine.generate(requests, GREEDY)

@@ -154,8 +154,11 @@ def test_an_adapter_for_another_base(llama, vlm_adapters, tmp_path):
     [
         (setting(Q_PROJ.replace("layers.0", "layers.9") + ".lora_A.weight", (8, 128)), "layers.9"),
         (setting(f"{Q_PROJ}.lora_magnitude_vector", 256), "lora_magnitude_vector"),
-        (setting("base_model.model.model.text_model.norm.weight", 128), "norm.weight"),
-        (setting("base_model.model.lm_head.base_layer.weight", (384, 128)), "lm_head"),
+        (setting("base_model.model.model.text_model.norm.weight", 64), "norm.weight"),
+        (setting("base_model.model.model.text_model.norm.weight", 128, np.inf), "norm.weight"),
+        (setting("base_model.model.lm_head.base_layer.weight", (384, 64)), "lm_head"),
+        (setting("base_model.model.lm_head.weight", (400, 128)), "embedding has 384 rows and its head 400"),
+        (setting(f"{Q_PROJ}.base_layer.weight", (256, 128)), "q_proj.*--merge"),
         (setting(f"{Q_PROJ}.lora_B.weight", (256, 4)), "q_proj"),
         (setting(f"{Q_PROJ}.lora_B.weight", (256, 8), np.nan), "q_proj"),
         (without(f"{Q_PROJ}.lora_B.weight"), "q_proj"),
@@ -173,11 +176,12 @@ def test_adapter_tensors_that_do_not_fit(survivor, adapter, change, cause):
         ("peft_type", "IA3"),
         ("use_dora", True),
         ("lora_bias", True),
-        ("bias", "all"),
         ("modules_to_save", ["lm_head"]),
         ("trainable_token_indices", [0]),
         ("init_lora_weights", "pissa"),
         ("init_lora_weights", "olora"),
+        ("init_lora_weights", "corda"),
+        ("init_lora_weights", "loftq"),
         ("layer_replication", [[0, 2], [1, 2]]),
         ("alora_invocation_tokens", [60]),
         ("target_parameters", ["mlp.up_proj.weight"]),
@@ -185,7 +189,9 @@ def test_adapter_tensors_that_do_not_fit(survivor, adapter, change, cause):
         ("a_future_setting", True),
     ],
 )
-def test_peft_settings_that_are_not_implemented_are_refused_by_name(survivor, adapter, name, value):
+def test_peft_settings_that_cannot_run_or_lack_their_tensors_are_refused_by_name(
+    survivor, adapter, name, value
+):
     edit_json(adapter / "adapter_config.json", **{name: value})
     assert_refused(survivor, adapter, name)
 
