@@ -1,6 +1,7 @@
 """Constrained decoding: which tokens keep an answer on its way to JSON that fits a schema."""
 
 import functools
+import json
 import textwrap
 import threading
 from typing import Any
@@ -11,8 +12,8 @@ from tokenizers import Tokenizer
 
 from jaxmm.errors import InputError
 
-# Left unbounded, white space is where a small model spends all its tokens.
-_DEFAULTS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
+# A space, or a line break and its indentation. Given more, a small model spends its tokens on white space.
+_DEFAULTS: Any = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,16}"}
 # A keyword that cannot be enforced is an error, whatever the schema's own "x-guidance" says.
 _OVERRIDES: Any = {"lenient": False, "coerce_one_of": False}
 _END = "<|jaxmm_end_of_json|>"
@@ -93,6 +94,9 @@ def _compile(schema: str, vocabulary: Any) -> Any:
         grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_DEFAULTS, overrides=_OVERRIDES)
     except ValueError as error:
         raise InputError(f"json_schema is not a JSON schema: {_shorten(str(error))}") from None
+    # After a template's "Assistant:", models and their adapters have learnt to begin with a space.
+    checked = json.dumps(json.loads(grammar)["grammars"][0]["json_schema"])
+    grammar = LLMatcher.grammar_from_lark(f'start: " "? value\nvalue: %json {checked}')
     matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
         raise InputError(f"json_schema cannot be enforced: {_shorten(problem)}")

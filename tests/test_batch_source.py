@@ -71,6 +71,7 @@ GOOD = '{"prompt": "x"}\n'
     ("line", "cause"),
     [
         (b'{"prompt": "x"', "not JSON"),
+        (b"[" * 5000, "max_nesting"),
         (b"[1, 2]", "must be a JSON object"),
         (b'{"promt": "x"}', "'promt' is not known. Is it 'prompt'?"),
         (b'{"prompt": "x", "prompt": "y"}', "'prompt' is given twice"),

@@ -17,7 +17,11 @@ SCHEMA = {
     "properties": {
         "name": {"type": "string", "maxLength": 6},
         "legs": {"type": "integer", "minimum": 0, "maximum": 120},
-        "tags": {"type": "array", "items": {"enum": ["café", "</s>", None]}, "maxItems": 2},
+        "tags": {
+            "type": "array",
+            "items": {"enum": ["café", "</s>", '"}\nstart: /.*/', None]},
+            "maxItems": 2,
+        },
     },
     "required": ["name", "legs"],
     "additionalProperties": False,
@@ -62,11 +66,12 @@ def test_a_number_may_stop_or_go_on_and_a_stop_token_is_never_text():
 
 
 def test_white_space_is_bounded():
-    constraint, space = constrain(SCHEMA), BYTE_LEVEL.token_to_id("Ġ")
-    constraint.advance(BYTE_LEVEL.token_to_id("{"))
-    for _ in range(20):
-        constraint.advance(space)
-    assert space not in allowed_ids(constraint)
+    space, newline = map(BYTE_LEVEL.token_to_id, "ĠĊ")
+    for start in ("Ġ", "{Ġ", "Ġ{Ċ" + "Ġ" * 16):
+        constraint = constrain(SCHEMA)
+        for character in start:
+            constraint.advance(BYTE_LEVEL.token_to_id(character))
+        assert not {space, newline} & set(allowed_ids(constraint))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from jaxmm.batch.options import JobOptions
 from jaxmm.batch.rows import Answer, Names, Worker
 from jaxmm.batch.source import Row
 from jaxmm.errors import InputError, JaxmmError
-from jaxmm.inputs.policy import check_count
 
 logger = logging.getLogger(__name__)
 
@@ -89,16 +88,17 @@ class RayWorkers:
         count: int | None,
         gpus_each: int | None,
         num_rows: int,
+        is_local: bool,
     ) -> None:
         import ray
 
         gpus = int(ray.cluster_resources().get("GPU", 0))
         if gpus_each is None:
             gpus_each = engine_options.get("tensor_parallel_size", 1) if gpus else 0
-        check_count("--gpus-per-worker", gpus_each, least=0)
         if count is None:
             count = max(1, gpus // gpus_each) if gpus_each else 1
-        check_count("--workers", count)
+        if is_local and count * gpus_each > gpus:
+            raise InputError(f"The workers need {count * gpus_each} GPUs, and this machine has {gpus}.")
         if count * gpus_each > gpus:
             logger.warning("The workers need %d GPUs, and the cluster has %d now.", count * gpus_each, gpus)
         actor = ray.remote(

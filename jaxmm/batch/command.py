@@ -40,8 +40,8 @@ def batch(
     max_line_length: Annotated[int, Option(help="Most characters in a row.")] = JobOptions.max_line_length,
     max_nesting: Annotated[int, Option(help="Deepest JSON in a row.")] = JobOptions.max_nesting,
     ray: Annotated[str | None, Option(metavar="ADDRESS|local", help="Run on a Ray cluster.")] = None,
-    workers: Annotated[int | None, Option(help="How many engines to run under Ray.")] = None,
-    gpus_per_worker: Annotated[int | None, Option(help="GPUs for each engine under Ray.")] = None,
+    workers: Annotated[int | None, Option(min=1, help="How many engines to run under Ray.")] = None,
+    gpus_per_worker: Annotated[int | None, Option(min=0, help="GPUs for each engine under Ray.")] = None,
     image_flags: ImageFlags,
     engine_flags: EngineFlags,
     sampling_flags: SamplingFlags,
@@ -81,7 +81,13 @@ def batch(
 
             stack.enter_context(connect(ray, workers))
             recipe = (model, engine_options, options, job.source.folder)
-            pool = RayWorkers(*recipe, count=workers, gpus_each=gpus_per_worker, num_rows=job.num_pending)
+            pool = RayWorkers(
+                *recipe,
+                count=workers,
+                gpus_each=gpus_per_worker,
+                num_rows=job.num_pending,
+                is_local=ray == "local",
+            )
             answerer = stack.enter_context(pool)
         summary = job.run(answerer, progress=progress)
     hint = " Their errors are in the output, and --retry-failed runs them again." if summary.failed else ""

@@ -15,6 +15,7 @@ from jaxmm.batch.source import Row
 from jaxmm.errors import InputError, JaxmmError
 from jaxmm.inputs.policy import guard
 from jaxmm.openai_api import Call, error_body, parse_body
+from jaxmm.openai_api.parsing import MAX_N
 from jaxmm.request import Pooling, Request, Result, SamplingParams
 
 if TYPE_CHECKING:
@@ -166,6 +167,8 @@ def task_of(fields: Mapping[str, Any], options: JobOptions) -> Task:
         for name in SAMPLING_FIELDS
         if name in fields
     }
+    if isinstance(sampling.get("n"), int) and sampling["n"] > MAX_N:  # a slip there could fill the memory
+        raise InputError(f"A row's n must be at most {MAX_N}, not {sampling['n']}.")
     if options.embed and sampling:
         raise InputError(f"An embedding takes no sampling options, such as {min(sampling)}.")
     request = Request(

@@ -117,9 +117,11 @@ class Source:
             return
         values: Iterable[tuple[int, str | InputError]]
         # A broken line of JSON Lines is followed by a new row, and a line of other JSON by more fields.
-        is_whole_line = top[0].endswith("]") and len(top) > 1
+        is_array = top[0][0] == "[" and not (top[0].endswith("]") and len(top) > 1)
+        if suffix in (".jsonl", ".ndjson") and top[0][1:].lstrip()[:1] not in ("", "{", "]"):
+            is_array = False
         spans_lines = len(top) > 1 and top[1].startswith('"') and not top[0].endswith("}")
-        if (top[0][0] == "[" and not is_whole_line) or (top[0][0] == "{" and spans_lines):
+        if is_array or (top[0][0] == "{" and spans_lines):
             values = read_values(file, limit)
         else:
             values = enumerate(read_lines(file, limit), start=1)

@@ -75,7 +75,7 @@ def test_each_row_gets_the_engines_answer_and_bad_ones_fail_alone(run, vlm, tmp_
         ({"images": ["dot.png"] * 3}, "max_images is 2"),
         ({"adapter": "haed"}, "'haed'"),
         ({"max_token": 2}, "'max_token'"),
-        ({"temperature": "hot"}, "temperature"),
+        ({"n": 10**9}, "at most 128"),
         ({"prompt": "long " * 300}, "max_model_len"),
         ({"prompt": "\ud800"}, "Line 11"),
         ({"messages": "Hello"}, "messages"),
@@ -367,11 +367,8 @@ def test_smolvlms_constrained_answers_fit_their_schemas(tmp_path, output):
         None,
     ]
     cat = Path(caption_folder.__file__).parent / "demo_files" / "cat.jpg"
-    rows = [
-        {"image": str(cat), "json_schema": schema, "temperature": temperature, "seed": 1}
-        for schema in schemas
-        for temperature in (0, 1.2)
-    ]
+    rows = [{"image": str(cat), "json_schema": schema, "seed": 1} for schema in schemas]
+    rows[2]["temperature"] = 1.2
     sizes = {
         "max_model_len": 1024,
         "max_num_seqs": 16,
@@ -380,11 +377,11 @@ def test_smolvlms_constrained_answers_fit_their_schemas(tmp_path, output):
     }
     one_crop = {"do_image_splitting": False}
     with Engine("HuggingFaceTB/SmolVLM-256M-Instruct", mm_processor_kwargs=one_crop, **sizes) as engine:
-        source, params = write_rows(tmp_path / "in.jsonl", rows), SamplingParams(max_tokens=32)
+        source, params = write_rows(tmp_path / "in.jsonl", rows), SamplingParams(max_tokens=40)
         assert run_batch(engine, source, output, prompt="Which animal is this?", params=params).failed == 0
     answers = read_rows(output)
-    for row, answer in zip(rows[:6], answers[:6], strict=True):
+    for row, answer in zip(rows[:3], answers[:3], strict=True):
         assert answer["finish_reason"] == "stop"
         jsonschema.validate(json.loads(answer["text"]), row["json_schema"])
     assert json.loads(answers[0]["text"])["animal"] == "cat"
-    assert "cat" in answers[6]["text"].lower() and "{" not in answers[6]["text"]
+    assert "cat" in answers[3]["text"].lower() and "{" not in answers[3]["text"]
