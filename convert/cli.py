@@ -1,4 +1,4 @@
-"""`jaxmm-convert`: write a model as a self-contained Orbax checkpoint."""
+"""`jaxmm-convert`: convert, merge and inspect models and adapters."""
 
 import os
 import signal
@@ -24,18 +24,45 @@ class Dtype(StrEnum):
     FLOAT16 = "float16"
 
 
+class Format(StrEnum):
+    ORBAX = "orbax"
+    HF = "hf"
+
+
 @app.command(no_args_is_help=True)
 def convert(
-    source: Annotated[str, typer.Argument(help="A Hub id, a Hugging Face folder or a converted folder.")],
-    dest: Annotated[Path, typer.Argument(help="The folder to write. It appears whole or not at all.")],
+    source: Annotated[str, typer.Argument(help="A model or an adapter: a Hub id or a folder.")],
+    dest: Annotated[
+        Path | None, typer.Argument(help="The folder to write. It appears whole or not at all.")
+    ] = None,
+    merge: Annotated[
+        str | None, typer.Option(metavar="ADAPTER", help="Fold this adapter into the model.")
+    ] = None,
+    format: Annotated[
+        Format, typer.Option(help="hf is a folder that transformers or PEFT loads.")
+    ] = Format.ORBAX,
     dtype: Annotated[Dtype, typer.Option(help="The stored type. auto keeps each tensor's own.")] = Dtype.AUTO,
-    revision: Annotated[str | None, typer.Option(help="The branch, tag or commit of a Hub id.")] = None,
+    revision: Annotated[str | None, typer.Option(help="The branch, tag or commit of SOURCE.")] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace DEST if it is a converted checkpoint.")
     ] = False,
+    inspect: Annotated[bool, typer.Option("--inspect", help="Describe SOURCE, and write nothing.")] = False,
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="With --inspect: check an adapter against this model.")
+    ] = None,
 ) -> None:
-    """Write a model as a self-contained Orbax checkpoint, with its tokenizer and processor settings."""
-    from convert.conversion import convert_model  # Late, so that --help does not wait for JAX and Orbax.
+    """Write a model or an adapter as a self-contained checkpoint, merge the two, or describe either."""
+    if inspect:
+        if dest or merge is not None or overwrite or format is not Format.ORBAX or dtype is not Dtype.AUTO:
+            raise typer.BadParameter("--inspect writes nothing, and takes only --base and --revision.")
+        return _inspect(source, base, revision)
+    if base is not None:
+        raise typer.BadParameter(
+            "--base goes with --inspect. To merge: jaxmm-convert MODEL DEST --merge ADAPTER"
+        )
+    if dest is None:
+        raise typer.BadParameter("Give DEST, the folder to write, or --inspect.")
+    from convert.conversion import convert_model  # Late, so that --help does not wait for JAX.
 
     columns = ("Converting", BarColumn(), DownloadColumn(), TimeRemainingColumn())
     progress = Progress(*columns, console=Console(stderr=True))
@@ -49,6 +76,8 @@ def convert(
         tensors = convert_model(
             source,
             dest,
+            merge=merge,
+            format="hf" if format is Format.HF else "orbax",
             dtype=None if dtype is Dtype.AUTO else dtype.value,
             revision=revision,
             overwrite=overwrite,
@@ -60,6 +89,15 @@ def convert(
     dtypes = " and ".join(sorted({stored.name for stored in tensors.dtypes.values()}))
     size = decimal(int(progress.tasks[0].completed))
     typer.echo(f"Wrote {dest}: {len(tensors.shapes)} tensors, {size}, {dtypes}.")
+
+
+def _inspect(source: str, base: str | None, revision: str | None) -> None:
+    from convert.inspection import inspect_source
+
+    report = inspect_source(source, base=base, revision=revision)
+    typer.echo(report.text())
+    if report.refusal:
+        raise typer.Exit(1)
 
 
 def _hide_abandoned_writes(failure: "sys.UnraisableHookArgs") -> None:

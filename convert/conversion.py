@@ -1,27 +1,63 @@
-"""Checks a model and writes it in the converted format."""
+"""Checks a model or an adapter, and writes it in the converted format or in Hugging Face's."""
 
+import collections
+import json
+import logging
+import shlex
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
+from convert import safetensors_writer
+from convert.casting import CastTensors
 from convert.destination import check_destination, staged
-from convert.weights import write_weights
-from jaxmm.checkpoints import Tensors, files, locate, open_checkpoint, read_json
-from jaxmm.checkpoints.converted import write_manifest
-from jaxmm.errors import CheckpointError
+from convert.merge import MergedTensors
+from convert.settings import (
+    VOCABULARY_FILES,
+    SettingsFiles,
+    as_json,
+    merged_settings,
+    read_settings,
+    with_template,
+)
+from jaxmm.adapters.peft_config import PeftConfig
+from jaxmm.adapters.peft_reader import is_adapter
+from jaxmm.checkpoints import (
+    Tensors,
+    files,
+    locate,
+    open_adapter_tensors,
+    open_checkpoint,
+    read_adapter_config,
+)
+from jaxmm.checkpoints.converted import ADAPTER_FORMAT, MODEL_FORMAT, write_manifest
+from jaxmm.errors import AdapterError, CheckpointError
+from jaxmm.inputs.builtin_templates import template_for_name
 from jaxmm.models.weights import check_checkpoint
 
-_CAST_BLOCK_ELEMENTS = 1 << 20
-_VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}
+logger = logging.getLogger("jaxmm.convert")
+
+Source = str | Path
+
+
+class _Contents(NamedTuple):
+    settings: SettingsFiles
+    tensors: Tensors
+
+    @property
+    def is_adapter(self) -> bool:
+        return files.ADAPTER_CONFIG in self.settings
 
 
 def convert_model(
-    source: str | Path,
+    source: Source,
     dest: Path,
     *,
+    merge: Source | None = None,
+    format: Literal["orbax", "hf"] = "orbax",
     dtype: str | None = None,
     revision: str | None = None,
     overwrite: bool = False,
@@ -30,77 +66,113 @@ def convert_model(
     """Writes `source` to the folder `dest`, and returns the tensors there. No `dtype` keeps the source's."""
     dest = dest.expanduser().resolve()
     check_destination(dest, overwrite=overwrite)  # Before a download that may be long.
+    adapter = None if merge is None else _locate_outside(dest, merge, None)
+    if adapter:
+        PeftConfig(read_adapter_config(adapter))
+    folder = _locate_outside(dest, source, revision)
+    stored_dtype = None if dtype is None else np.dtype(dtype)
+    if adapter and merge:
+        contents = _merged(source, folder, merge, adapter, stored_dtype)
+    else:
+        settings, tensors = _adapter(folder) if is_adapter(folder) else _model(folder)
+        settings = with_template(settings, template_for_name(source))
+        contents = _Contents(
+            settings, tensors if stored_dtype is None else CastTensors(tensors, stored_dtype)
+        )
+    if format == "hf" and not contents.is_adapter:
+        contents = _for_transformers(contents, folder)
+
+    def reopen(result: Path) -> Tensors:
+        return open_adapter_tensors(result) if contents.is_adapter else open_checkpoint(result).tensors
+
+    with staged(dest, overwrite=overwrite) as staging:
+        _require_space(staging, dest, contents.tensors.total_bytes)
+        _write(staging, contents, format, on_progress)
+        reopen(staging)  # An Orbax release that lays files out differently must fail here.
+    return reopen(dest)
+
+
+def _locate_outside(dest: Path, source: Source, revision: str | None) -> Path:
     folder = locate(source, revision=revision)
     if any(dest.exists() and dest.samefile(path) for path in (folder, *folder.resolve().parents)):
         raise CheckpointError(f"{dest} holds the source, which is never replaced. Choose another folder.")
-    if (folder / files.ADAPTER_CONFIG).exists():
-        raise CheckpointError(
-            f"{source} is a PEFT adapter, and only models are converted. Convert its base model, "
-            "and give jaxmm the adapter as it is."
-        )
+    return folder
+
+
+def _model(folder: Path) -> _Contents:
     checkpoint = open_checkpoint(folder)
     check_checkpoint(checkpoint)
-    settings_files = _find_settings_files(folder)
-    tensors = checkpoint.tensors if dtype is None else _CastTensors(checkpoint.tensors, np.dtype(dtype))
-
-    with staged(dest, overwrite=overwrite) as staging:
-        _require_space(staging, dest, tensors)
-        for name in settings_files:
-            (staging / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(folder / name, staging / name)  # Follows the Hub cache's links.
-        records = write_weights(staging / files.ORBAX_FOLDER, tensors, on_progress)
-        write_manifest(staging, settings_files, records)
-        open_checkpoint(staging)  # An Orbax release that lays files out differently must fail here.
-    return open_checkpoint(dest).tensors
-
-
-def _find_settings_files(folder: Path) -> list[str]:
-    """The files to copy, relative to `folder`. A broken one fails now and not when the result is used."""
-    paths = []
-    for pattern in files.SETTINGS_FILES:
-        parent, _, name = pattern.rpartition("/")
-        if (folder / parent).is_dir():
-            # Unlike glob, this also finds a link whose target is gone.
-            paths += [path for path in (folder / parent).iterdir() if path.match(name)]
-    for path in paths:
-        if path.suffix == ".json":
-            read_json(path)
-        else:
-            files.read_bytes(path)
-    names = [path.relative_to(folder).as_posix() for path in paths]
-    if _VOCABULARY_FILES.isdisjoint(names):
+    settings = read_settings(folder)
+    if VOCABULARY_FILES.isdisjoint(settings):
         raise CheckpointError(f"{folder} has no tokenizer.json. Save the model's tokenizer there first.")
-    return names
+    return _Contents(settings, checkpoint.tensors)
 
 
-def _require_space(staging: Path, dest: Path, tensors: Tensors) -> None:
-    needed = sum(map(tensors.nbytes, tensors.shapes))
+def _adapter(folder: Path) -> _Contents:
+    PeftConfig(read_adapter_config(folder))
+    tensors = open_adapter_tensors(folder)
+    if not tensors.shapes:
+        raise AdapterError(f"The adapter in {folder} holds no weights.")
+    return _Contents(read_settings(folder, (*files.SETTINGS_FILES, files.ADAPTER_CONFIG)), tensors)
+
+
+def _merged(source: Source, folder: Path, merge: Source, adapter: Path, dtype: np.dtype | None) -> _Contents:
+    if is_adapter(folder):
+        base = read_adapter_config(folder).get("base_model_name_or_path") or "MODEL"
+        command = f"jaxmm-convert {shlex.quote(str(base))} DEST --merge ADAPTER"
+        raise CheckpointError(f"{source} is an adapter, and --merge needs a model: {command}")
+    checkpoint = open_checkpoint(folder)
+    tensors = MergedTensors(checkpoint, adapter, dtype)
+    settings = merged_settings(str(source), checkpoint, str(merge), adapter, tensors.config)
+    if dtype is None and any(stored.itemsize < 4 for stored in tensors.dtypes.values()):
+        logger.info("The merged weights are rounded to the base's 16 bits. --dtype float32 keeps them exact.")
+    return _Contents(settings, tensors)
+
+
+def _for_transformers(contents: _Contents, folder: Path) -> _Contents:
+    """transformers takes the dtype from the config, and some families' code from the folder."""
+    settings, tensors = dict(contents.settings), contents.tensors
+    config = json.loads(settings[files.CONFIG])
+    [(dtype, _)] = collections.Counter(stored.name for stored in tensors.dtypes.values()).most_common(1)
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        for key in ("dtype", "torch_dtype"):
+            if section.get(key) not in (None, dtype):
+                section[key] = dtype
+                settings[files.CONFIG] = as_json(config)
+    if "auto_map" in config:
+        settings |= (code := read_settings(folder, ("*.py",)))
+        if not code:
+            logger.warning("config.json names code that was not copied. transformers may need the .py files.")
+    return _Contents(settings, tensors)
+
+
+def _require_space(staging: Path, dest: Path, needed: int) -> None:
     disk = shutil.disk_usage(staging)
     if disk.total and disk.free < needed:  # Some network file systems report zero for both.
         raise CheckpointError(f"{dest} needs {needed:,} bytes, and its disk has {disk.free:,} free.")
 
 
-class _CastTensors(Tensors):
-    """Floating-point tensors rounded to one dtype. Integer and boolean buffers keep theirs."""
+def _write(folder: Path, contents: _Contents, format: str, on_progress: Callable[[int, int], None]) -> None:
+    settings, tensors = contents
+    for name, data in settings.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(data)
+    written_bytes, total_bytes = 0, tensors.total_bytes
 
-    def __init__(self, source: Tensors, dtype: np.dtype) -> None:
-        self._source = source
-        self.shapes = source.shapes
-        self.dtypes = {name: old if old.kind in "iub" else dtype for name, old in source.dtypes.items()}
+    def advance(size: int) -> None:
+        nonlocal written_bytes
+        written_bytes += size
+        on_progress(written_bytes, total_bytes)
 
-    def read(self, name: str) -> np.ndarray:
-        original, dtype = self._source.read(name), self.dtypes[name]
-        if original.dtype == dtype:
-            return original
-        with np.errstate(over="ignore", invalid="ignore"):
-            cast = original.astype(dtype)
-        for start in range(0, cast.size, _CAST_BLOCK_ELEMENTS):  # In blocks, to keep the masks small.
-            block = slice(start, start + _CAST_BLOCK_ELEMENTS)
-            became_infinite = original.reshape(-1)[block][np.isinf(cast.reshape(-1)[block])]
-            overflowed = became_infinite[np.isfinite(became_infinite)]
-            if overflowed.size:
-                raise CheckpointError(
-                    f"Tensor {name} holds {float(overflowed[0]):g}, which overflows {dtype.name} (at most "
-                    f"{float(ml_dtypes.finfo(dtype).max):g}). Choose another --dtype, or leave it out."
-                )
-        return cast
+    advance(0)
+    if format == "orbax":
+        from convert.weights import write_weights  # Orbax takes seconds to import.
+
+        records = write_weights(folder / files.ORBAX_FOLDER, tensors, advance)
+        write_manifest(
+            folder, list(settings), records, ADAPTER_FORMAT if contents.is_adapter else MODEL_FORMAT
+        )
+    elif contents.is_adapter:
+        safetensors_writer.write_file(folder / files.ADAPTER_WEIGHTS, tensors, list(tensors.shapes), advance)
+    else:
+        safetensors_writer.write_model_weights(folder, tensors, advance)

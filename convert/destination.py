@@ -18,6 +18,7 @@ _REMOVAL_PAUSE_SECONDS = 0.1
 _REPLACEABLE_ENTRIES = {
     files.MANIFEST,
     files.ORBAX_FOLDER,
+    files.ADAPTER_CONFIG,
     *(pattern.partition("/")[0] for pattern in files.SETTINGS_FILES),
     ".DS_Store",
 }

@@ -20,9 +20,7 @@ GROUP_BYTES = 128 << 20
 CHUNK_BYTES = 16 << 20
 
 
-def write_weights(
-    folder: Path, tensors: Tensors, on_progress: Callable[[int, int], None]
-) -> dict[str, TensorRecord]:
+def write_weights(folder: Path, tensors: Tensors, advance: Callable[[int], None]) -> dict[str, TensorRecord]:
     """Writes a flat pytree of `tensors` to `folder`, and returns their entries for the manifest."""
     for name in tensors.shapes:
         if not TENSOR_NAME.fullmatch(name):
@@ -30,32 +28,17 @@ def write_weights(
                 f"Tensor name {name!r} cannot be stored: it would not be a plain file name."
             )
     records: dict[str, TensorRecord] = {}
-    written_bytes, total_bytes = 0, sum(map(tensors.nbytes, tensors.shapes))
-    on_progress(written_bytes, total_bytes)
     # Ctrl-C lands in the main thread, and leaving this block waits for the save in flight.
     # Orbax's own threads would otherwise still be writing while the folder is being removed.
     with _orbax_silenced(), ThreadPoolExecutor(max_workers=1) as worker:
         try:
-            for names in _groups(tensors):
+            for names in tensors.groups(GROUP_BYTES):
                 records |= worker.submit(_save_group, folder, tensors, names).result()
-                written_bytes += sum(map(tensors.nbytes, names))
-                on_progress(written_bytes, total_bytes)
+                advance(sum(map(tensors.nbytes, names)))
             worker.submit(_finalize, folder).result()
         except ValueError as error:  # How TensorStore reports a full disk.
             raise CheckpointError(f"Cannot write the weights: {storage_cause(error)}") from error
     return records
-
-
-def _groups(tensors: Tensors) -> Iterator[list[str]]:
-    names: list[str] = []
-    group_bytes = 0
-    for name in tensors.shapes:
-        if names and group_bytes + tensors.nbytes(name) > GROUP_BYTES:
-            yield names
-            names, group_bytes = [], 0
-        names.append(name)
-        group_bytes += tensors.nbytes(name)
-    yield names
 
 
 def _save_group(folder: Path, tensors: Tensors, names: list[str]) -> dict[str, TensorRecord]:

@@ -23,8 +23,10 @@ import jaxmm
 from convert import weights
 from convert.cli import app
 from convert.conversion import convert_model
-from jaxmm.checkpoints import Tensors, open_checkpoint
+from jaxmm.checkpoints import Tensors, open_adapter_tensors, open_checkpoint
 from jaxmm.errors import CheckpointError
+from jaxmm.inputs.builtin_templates import VLM2VEC
+from jaxmm.inputs.files import read_template
 
 FROZEN = Path(__file__).parent / "frozen"
 NORM = "model.norm.weight"
@@ -52,7 +54,8 @@ def contents(folder):
 
 
 def read_all(folder):
-    tensors = open_checkpoint(folder).tensors
+    is_adapter = (folder / "adapter_config.json").exists()
+    tensors = open_adapter_tensors(folder) if is_adapter else open_checkpoint(folder).tensors
     return {name: tensors.read(name) for name in tensors.shapes}
 
 
@@ -113,6 +116,29 @@ def test_the_command_casts_and_overwrites(source, converted):
     assert list(converted.parent.iterdir()) == [converted]
 
 
+def test_an_adapter_keeps_its_keys_its_files_and_the_template_of_its_name(source, tmp_path, dest):
+    adapter = write_adapter(tmp_path / "My-VLM2Vec", source, targets="q_proj")
+    kept = ["adapter_config.json", "tokenizer.json", "config.json"]
+    for name in kept[1:]:
+        shutil.copy(source / name, adapter)
+    for name in ("chat_template.json", "processor_config.json"):
+        (adapter / name).write_text('{"chat_template": "{{ wrong }}"}')
+    shutil.copytree(FROZEN / "adapter-v1", dest)
+    convert_model(adapter, dest, overwrite=True)
+    assert_same_tensors(read_all(dest), load_file(adapter / "adapter_model.safetensors"))
+    assert all((dest / name).read_bytes() == (adapter / name).read_bytes() for name in kept)
+    assert read_template(dest, has_processor=True) == read_template(dest, has_processor=False) == VLM2VEC
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [("", "Give DEST"), ("out --inspect", "writes nothing"), ("out --base model", "goes with --inspect")],
+)
+def test_options_that_do_not_go_together_are_named(arguments, message):
+    result = CliRunner().invoke(app, ["source", *arguments.split()])
+    assert result.exit_code == 2 and message in result.output
+
+
 def test_a_converted_folder_converts_again_into_an_empty_folder(dest):
     dest.mkdir()
     convert_model(FROZEN / "v1", dest, dtype="float32")
@@ -147,7 +173,8 @@ def test_a_dtype_that_overflows_is_refused(source, dest):
 
 
 def test_the_source_is_checked_first(source, dest, tmp_path):
-    assert_refused(write_adapter(tmp_path / "adapter", source), dest, "is a PEFT adapter")
+    with pytest.raises(jaxmm.AdapterError, match="pissa"):
+        convert_model(write_adapter(tmp_path / "adapter", source, init_lora_weights="pissa"), dest)
     (source / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")
     assert_refused(source, dest, "tokenizer.json is a Git LFS pointer")
     (source / "tokenizer.json").unlink()
@@ -241,7 +268,8 @@ pathlib.Path.rename = rename_or_die
 
 def test_the_next_run_recovers_from_a_kill_at_the_worst_moment(source, converted):
     before = contents(converted.parent)
-    assert run_command(KILL_BETWEEN_RENAMES, source, converted, "--overwrite").returncode == -signal.SIGKILL
+    killed = run_command(KILL_BETWEEN_RENAMES, source, converted, "--overwrite", "--format", "hf")
+    assert killed.returncode == -signal.SIGKILL
     assert not converted.exists()
     with pytest.raises(CheckpointError, match="Add --overwrite"):
         convert_model(source, converted)
@@ -280,20 +308,23 @@ def test_a_damaged_or_newer_folder_is_refused(converted, name, damage, message):
     assert "\n" not in str(caught.value) and "source locations" not in str(caught.value)
 
 
-def test_version_1_still_opens_with_its_values():
-    recorded = json.loads((FROZEN / "v1.json").read_text())["tensors"]
+@pytest.mark.parametrize("sample", ["v1", "adapter-v1"])
+def test_version_1_still_opens_with_its_values(sample):
+    recorded = json.loads((FROZEN / f"{sample}.json").read_text())["tensors"]
     actual = {
         name: f"{array.dtype} {list(array.shape)} {hashlib.sha256(array.tobytes()).hexdigest()[:16]}"
-        for name, array in read_all(FROZEN / "v1").items()
+        for name, array in read_all(FROZEN / sample).items()
     }
     assert actual == recorded
 
 
-def test_version_1_still_generates_what_transformers_did_from_its_source():
-    recorded = json.loads((FROZEN / "v1.json").read_text())
-    params = jaxmm.SamplingParams(max_tokens=len(recorded["token_ids"]), logprobs=0)
-    with jaxmm.Engine(FROZEN / "v1", dtype="float32", kv_cache_memory_bytes=1 << 20) as engine:
-        [result] = engine.generate([recorded["prompt"]], params)
-    assert list(result.prompt_token_ids) == recorded["prompt_token_ids"]
-    assert result.token_ids == recorded["token_ids"]
-    np.testing.assert_allclose(result.logprobs, recorded["logprobs"], rtol=0, atol=2e-3)
+def test_version_1_still_generates_what_transformers_and_peft_did_from_its_source():
+    options = {"dtype": "float32", "kv_cache_memory_bytes": 1 << 20, "max_num_batched_tokens": 2}
+    with jaxmm.Engine(FROZEN / "v1", adapters={"old": FROZEN / "adapter-v1"}, **options) as engine:
+        for sample, adapter in (("v1", None), ("adapter-v1", "old")):
+            recorded = json.loads((FROZEN / f"{sample}.json").read_text())
+            params = jaxmm.SamplingParams(max_tokens=len(recorded["token_ids"]), logprobs=0)
+            [result] = engine.generate([jaxmm.Request(recorded["prompt"], adapter=adapter)], params)
+            assert list(result.prompt_token_ids) == recorded["prompt_token_ids"]
+            assert result.token_ids == recorded["token_ids"]
+            np.testing.assert_allclose(result.logprobs, recorded["logprobs"], rtol=0, atol=2e-3)

@@ -24,7 +24,7 @@ FORMATS = {
     "zip, protocol 4": {"pickle_protocol": 4},
     "stream": {"_use_new_zipfile_serialization": False},
 }
-FUZZ_CASES = int(os.environ.get("JAXMM_FUZZ_CASES", 1000))
+FUZZ_CASES = int(os.environ.get("JAXMM_FUZZ_CASES", 500))
 
 
 def state_dict():

@@ -20,7 +20,7 @@ from jaxmm.checkpoints.shards import Shards
 from jaxmm.checkpoints.tensors import Tensors
 from jaxmm.errors import CheckpointError
 
-_DTYPES: dict[str, Any] = {
+DTYPES: dict[str, Any] = {
     "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,
@@ -110,7 +110,7 @@ def _read_header(path: Path) -> dict[str, _Entry]:
 
 
 def _parse_entry(path: Path, name: str, fields: dict[str, Any], data_start: int) -> _Entry:
-    if fields["dtype"] not in _DTYPES:
+    if fields["dtype"] not in DTYPES:
         raise CheckpointError(
             f"{path}: tensor {name} has dtype {fields['dtype']}. Quantised weights are not supported: "
             "use float32, float16 or bfloat16 ones."
@@ -119,7 +119,7 @@ def _parse_entry(path: Path, name: str, fields: dict[str, Any], data_start: int)
     shape = tuple(fields["shape"])
     if not all(type(number) is int and number >= 0 for number in (start, end, *shape)):
         raise ValueError(f"Bad shape or offsets for {name}")
-    return _Entry(path, np.dtype(_DTYPES[fields["dtype"]]), shape, data_start + start, data_start + end)
+    return _Entry(path, np.dtype(DTYPES[fields["dtype"]]), shape, data_start + start, data_start + end)
 
 
 def _require_size(path: Path, actual: int, needed: int) -> None:

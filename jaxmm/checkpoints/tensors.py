@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -19,3 +20,19 @@ class Tensors(ABC):
     def nbytes(self, name: str) -> int:
         """The size of what `read` returns."""
         return math.prod(self.shapes[name]) * self.dtypes[name].itemsize
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(map(self.nbytes, self.shapes))
+
+    def groups(self, max_bytes: int) -> Iterator[list[str]]:
+        """All names in order, in groups of at most `max_bytes`. A larger tensor goes alone."""
+        names: list[str] = []
+        group_bytes = 0
+        for name in self.shapes:
+            if names and group_bytes + self.nbytes(name) > max_bytes:
+                yield names
+                names, group_bytes = [], 0
+            names.append(name)
+            group_bytes += self.nbytes(name)
+        yield names

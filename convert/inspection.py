@@ -1,0 +1,196 @@
+"""Describes a model or an adapter, and decides as the engine would whether it runs."""
+
+import collections
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from rich.filesize import decimal
+
+from convert.settings import prompt_builder
+from jaxmm.adapters.banks import BankLayout
+from jaxmm.adapters.outline import PREFIX
+from jaxmm.adapters.peft_config import PeftConfig
+from jaxmm.adapters.peft_reader import PeftReader, is_adapter
+from jaxmm.adapters.store import AdapterStore
+from jaxmm.checkpoints import (
+    Tensors,
+    files,
+    locate,
+    open_adapter_tensors,
+    open_checkpoint,
+    read_adapter_config,
+)
+from jaxmm.checkpoints.converted import is_converted
+from jaxmm.errors import AdapterError, CheckpointError
+from jaxmm.inputs import files as input_files
+from jaxmm.inputs.builtin_templates import template_for_name
+from jaxmm.models.family import EMBEDDING, HEAD, in_tower
+from jaxmm.models.weights import BaseWeights
+from jaxmm.registry import Registry
+
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_SMALLEST_BANK_RANK = 16
+_NAME = "inspected"
+_SHOWN_SETTINGS = (
+    *("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "bias"),
+    *("modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
+)
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_ADAPTER_PART = re.compile(r"\.(lora_|base_layer\.|token_adapter\.|modules_to_save\.|(weight|bias)$).*")
+
+
+@dataclass
+class Report:
+    rows: list[tuple[str, str]] = field(default_factory=list)
+    refusal: str | None = None
+
+    def add(self, label: str, *lines: str) -> None:
+        self.rows += [(label if index == 0 else "", line) for index, line in enumerate(lines)]
+
+    def text(self) -> str:
+        width = max(len(label) for label, _ in self.rows) + 2
+        lines = (f"{label:{width}}{line}" for label, line in self.rows)
+        # Names come from files, and must not reach a terminal as control codes.
+        return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+
+
+def inspect_source(source: str, *, base: str | None = None, revision: str | None = None) -> Report:
+    """What is known of `source` up to the first reason why it would not run. A bad `base` raises."""
+    folder, report = locate(source, revision=revision), Report()
+    if base is not None and not is_adapter(folder):
+        read_adapter_config(folder)  # Its error names a training run's checkpoints.
+    model = None if base is None else _Base(base)
+    report.add("Source", f"{source}{' (converted)' if is_converted(folder) else ''}")
+    try:
+        verdict = (
+            _adapter(report, source, folder, model) if is_adapter(folder) else _model(report, source, folder)
+        )
+    except (AdapterError, CheckpointError) as error:
+        report.refusal = str(error).removeprefix(f"Adapter {_NAME!r}: ")
+        verdict = f"No: {report.refusal}"
+    report.add("Runs" if base is None else "Runs on base", verdict)
+    return report
+
+
+class _Base:
+    """What an engine on a model would check its adapters with."""
+
+    def __init__(self, name: str) -> None:
+        checkpoint = open_checkpoint(locate(name))
+        self.reader = PeftReader(checkpoint)
+        builder = prompt_builder(name, checkpoint, self.reader.base)
+        self.registry = Registry(AdapterStore(self.reader, 1), builder, base_name=name, max_rank=None)
+
+
+def _model(report: Report, source: str, folder: Path) -> str:
+    checkpoint = open_checkpoint(folder)
+    report.add("Model", str(checkpoint.config.get("model_type")))
+    _add_contents(report, source, folder, checkpoint.tensors)
+    base = BaseWeights(checkpoint)
+    config = base.model.decoder.config
+    sizes: collections.Counter[str] = collections.Counter()
+    for name, place in base.places.items():
+        sizes[_part(place.path)] += 0 if name in base.tied[1:] else math.prod(place.shape)
+    report.add(
+        "Parts", *(f"{part}: {f'{size:,} parameters' if size else 'tied'}" for part, size in sizes.items())
+    )
+    report.add(
+        "Decoder",
+        f"{config.num_layers} layers of width {config.hidden_size}, "
+        f"{config.vocab_size:,} tokens, {config.max_positions:,} positions",
+    )
+    per_token = config.num_layers * math.prod(config.pool_shape(1, 1)) * _BFLOAT16.itemsize
+    report.add(
+        "Memory",
+        f"weights: {decimal(2 * sizes.total())} in bfloat16, {decimal(4 * sizes.total())} in float32",
+        f"KV cache in bfloat16: {decimal(per_token)} a token, "
+        f"{decimal(per_token * config.max_positions)} for one whole context",
+    )
+    prompt_builder(source, checkpoint, base)
+    return "Yes."
+
+
+def _adapter(report: Report, source: str, folder: Path, base: _Base | None) -> str:
+    settings = read_adapter_config(folder)
+    shown = [
+        f"{name}={settings[name]}"
+        for name in _SHOWN_SETTINGS
+        if settings.get(name) and settings[name] != "none"
+    ]
+    report.add("Adapter", ", ".join([str(settings.get("peft_type")), *shown]))
+    report.add("Trained on", str(settings.get("base_model_name_or_path") or "not recorded"))
+    tensors = open_adapter_tensors(folder)
+    _add_contents(report, source, folder, tensors)
+    report.add("Modules", *_modules(tensors))
+    report.add("Memory", f"host: {decimal(4 * _count_values(tensors))} in float32")
+    PeftConfig(settings)
+    if base is None:
+        return "Its settings do. Add --base MODEL to check its weights too."
+
+    entry, weights = base.registry.check(_NAME, source, folder=folder), base.reader.base
+    assert entry.weights is not None
+    needs = entry.weights.needs
+    slot = BankLayout({}).holding([needs], _SMALLEST_BANK_RANK).slot_bytes(weights.modules, _BFLOAT16)
+    whole = f", and {decimal(2 * needs.whole_values)} of replaced matrices" if needs.whole_values else ""
+    report.add("", f"device in bfloat16: {decimal(slot)} for each of max_loras slots{whole}")
+    stored = base.reader.outline(folder).stored
+    changed = (name for name, each in stored.items() if each.keys or each.replacement)
+    report.add("Touches", ", ".join(sorted({_part(weights.places[name].path) for name in changed})))
+    return "Yes."
+
+
+def _part(path: str) -> str:
+    return (
+        "vision tower and connector"
+        if in_tower(path)
+        else {EMBEDDING: "embedding", HEAD: "head"}.get(path, "decoder")
+    )
+
+
+def _count_values(tensors: Tensors) -> int:
+    return sum(map(math.prod, tensors.shapes.values()))
+
+
+def _add_contents(report: Report, source: str, folder: Path, tensors: Tensors) -> None:
+    dtypes = " and ".join(sorted({dtype.name for dtype in tensors.dtypes.values()}))
+    size = f"{_count_values(tensors):,} values, {decimal(tensors.total_bytes)}"
+    report.add("Weights", f"{len(tensors.shapes)} tensors, {size}, {dtypes}")
+    own = {
+        "tokenizer": input_files.tokenizer_digest(folder),
+        "chat template": input_files.read_template(folder, has_processor=True),
+        "image settings": any(input_files.read_image_settings(folder)),
+        "generation config": (folder / files.GENERATION_CONFIG).exists(),
+    }
+    report.add("Also holds", ", ".join(name for name, present in own.items() if present) or "nothing")
+    if template_for_name(source):
+        report.add("Template", "the built-in vlm2vec, because of its name")
+
+
+def _modules(tensors: Tensors) -> list[str]:
+    """A line for each module that an adapter stores, with all the layers of a stack on one."""
+    modules: dict[str, set[str]] = collections.defaultdict(set)
+    for key, shape in tensors.shapes.items():
+        modules[_ADAPTER_PART.sub("", key.removeprefix(PREFIX))] |= _describe(key, shape)
+    stacks = collections.Counter(
+        (_LAYER_NUMBER.sub("*", module), ", ".join(sorted(held))) for module, held in sorted(modules.items())
+    )
+    return [
+        f"{module}{f' ({count} layers)' if count > 1 else ''}: {held}"
+        for (module, held), count in stacks.items()
+    ]
+
+
+def _describe(key: str, shape: tuple[int, ...]) -> set[str]:
+    if ".lora_magnitude_vector" in key:
+        return {"DoRA"}
+    if shape and re.search(r"\.lora_(embedding_)?A\b", key):
+        return {f"rank {shape[0]}"}
+    if re.search(r"\.lora_(embedding_)?B\b", key):
+        return {"LoRA bias"} if key.endswith(".bias") else set()
+    if shape and ".trainable_tokens_delta" in key:
+        return {f"{shape[0]} trained tokens"}
+    return {f"whole {key.rpartition('.')[2]} {list(shape)}"}

@@ -1,0 +1,95 @@
+"""Folds an adapter into its base model's tensors and config, one tensor at a time."""
+
+import copy
+import hashlib
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convert.casting import cast
+from jaxmm.adapters.peft_reader import PeftReader
+from jaxmm.checkpoints import Checkpoint, Tensors
+from jaxmm.errors import AdapterError
+from jaxmm.models.family import EMBEDDING, HEAD
+from jaxmm.models.weights import BaseWeights, NameMap
+
+# The settings with which some families give their projections biases.
+_BIAS_SETTINGS = ("attention_bias", "mlp_bias")
+
+
+class MergedTensors(Tensors):
+    """The merged model's tensors in its family's own spelling, and the `config` that describes them.
+
+    Sums are made in float32, and rounded once: to `dtype`, or else to that of the base's tensor.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, adapter: Path, dtype: np.dtype | None) -> None:
+        self._base = base = BaseWeights(checkpoint)
+        self._changes = PeftReader(checkpoint).read_changes(adapter)
+        embedding, head = (base.family.source_tensors(path, "weight")[0] for path in (EMBEDDING, HEAD))
+        self.config = copy.deepcopy(checkpoint.config)
+        self._fit_vocabulary(embedding, head)
+        self._make_room_for_biases()
+
+        merged = NameMap(self.config)
+        self.shapes = {name: place.shape for name, place in merged.places.items()}
+        if merged.tied:
+            del self.shapes[head]
+        stored = {name: base.stored.get(name, base.stored[embedding]) for name in self.shapes}
+        self.dtypes = {name: base.tensors.dtypes[stored[name]] if dtype is None else dtype for name in stored}
+
+    def read(self, name: str) -> np.ndarray:
+        merged = self._merged(name)
+        if merged.shape != self.shapes[name]:
+            raise AdapterError(
+                f"Merged, {name} has shape {merged.shape}, and the model's config needs {self.shapes[name]}. "
+                "Run this adapter unmerged."
+            )
+        return cast(name, merged, self.dtypes[name])
+
+    def _merged(self, name: str) -> np.ndarray:
+        original = self._base.read(name) if name in self._base.stored else None
+        if name in self._changes:
+            return np.ascontiguousarray(self._changes[name].applied_to(original))
+        return np.zeros(self.shapes[name], np.float32) if original is None else original
+
+    def _summary(self, name: str) -> tuple[int, bytes]:
+        """A tensor's rows and digest, so that two can be compared without holding both."""
+        merged = self._merged(name).astype(np.float32, copy=False)
+        return len(merged), hashlib.sha256(merged.data).digest()
+
+    def _fit_vocabulary(self, embedding: str, head: str) -> None:
+        """Follows a resized vocabulary, and unties a head that no longer equals the embedding."""
+        stored_apart = self._base.tied and self._base.stored[embedding] != self._base.stored[head]
+        if not (stored_apart or embedding in self._changes or head in self._changes):
+            return
+        (rows, digest), (_, head_digest) = self._summary(embedding), self._summary(head)
+        old_rows = self._base.places[embedding].shape[0]
+        for section in (self.config, _text_section(self.config)):
+            if rows != old_rows and (section is _text_section(self.config) or "vocab_size" in section):
+                section["vocab_size"] = rows
+            if self._base.tied and digest != head_digest:
+                section["tie_word_embeddings"] = False
+
+    def _make_room_for_biases(self) -> None:
+        """Switches on the fewest settings that give the adapter's new biases a place. Others become zero."""
+        new = self._changes.keys() - self._base.places.keys()
+        if not new:
+            return
+        for count in range(1, len(_BIAS_SETTINGS) + 1):
+            for settings in itertools.combinations(_BIAS_SETTINGS, count):
+                config = copy.deepcopy(self.config)
+                _text_section(config).update(dict.fromkeys(settings, True))
+                if not (homeless := new - NameMap(config).places.keys()):
+                    self.config = config
+                    return
+        raise AdapterError(
+            f"The adapter adds {min(homeless)}, for which a {self.config['model_type']} checkpoint has no "
+            "place. Run it unmerged."
+        )
+
+
+def _text_section(config: dict[str, Any]) -> dict[str, Any]:
+    return config.get("text_config") or config

@@ -1,0 +1,114 @@
+"""The small files of a result: copied from its source, or a base model's under an adapter's."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from jaxmm.checkpoints import Checkpoint, files, read_json
+from jaxmm.inputs import files as input_files
+from jaxmm.inputs.builder import PromptBuilder
+from jaxmm.inputs.builtin_templates import template_for_name
+from jaxmm.models.weights import NameMap
+from jaxmm.registry import stop_token_ids
+
+# A file's name within the folder -> its contents.
+SettingsFiles = dict[str, bytes]
+
+VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}
+_TOKENIZER_CONFIG, _PROCESSOR_CONFIG = "tokenizer_config.json", "processor_config.json"
+_TOKENIZER_FILES = {
+    *VOCABULARY_FILES,
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json", _TOKENIZER_CONFIG),
+}
+
+
+def read_settings(folder: Path, patterns: tuple[str, ...] = files.SETTINGS_FILES) -> SettingsFiles:
+    """The files that match. A broken one fails now and not when the result is used."""
+    paths = []
+    for pattern in patterns:
+        parent, _, name = pattern.rpartition("/")
+        if (folder / parent).is_dir():
+            # Unlike glob, this also finds a link whose target is gone.
+            paths += [path for path in (folder / parent).iterdir() if path.match(name)]
+    for path in paths:
+        if path.suffix == ".json":
+            read_json(path)
+    return {path.relative_to(folder).as_posix(): files.read_bytes(path) for path in paths}
+
+
+def as_json(content: dict[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()
+
+
+def with_template(settings: SettingsFiles, template: str | None) -> SettingsFiles:
+    """`settings` with `template`, if there is one, and without the files that would win over it."""
+    if template is None:
+        return settings
+    settings = {name: data for name, data in settings.items() if name != "chat_template.json"}
+    processor = json.loads(settings.get(_PROCESSOR_CONFIG, "{}"))
+    if processor.pop("chat_template", None):
+        settings[_PROCESSOR_CONFIG] = as_json(processor)
+    return settings | {"chat_template.jinja": template.encode()}
+
+
+def prompt_builder(name: str, checkpoint: Checkpoint, names: NameMap) -> PromptBuilder:
+    """Reads a model's tokenizer and image settings as the engine does, with the same errors."""
+    return PromptBuilder(
+        checkpoint.folder,
+        config=checkpoint.config,
+        vocab_size=names.model.decoder.config.embedding_rows,
+        make_image_processor=names.family.make_image_processor,
+        source_name=name,
+    )
+
+
+def merged_settings(
+    base_name: str, checkpoint: Checkpoint, adapter_name: str, adapter: Path, config: dict[str, Any]
+) -> SettingsFiles:
+    """The base's files, with the merged `config` and all that the engine would take from the adapter's."""
+    base, names = checkpoint.folder, NameMap(config)
+    builder = prompt_builder(base_name, checkpoint, names)
+    adapted = builder.for_adapter(adapter)  # Refuses tokens that have no embedding, and broken settings.
+    settings = read_settings(base)
+    if config != checkpoint.config:
+        settings[files.CONFIG] = as_json(config)
+    if input_files.tokenizer_digest(adapter):
+        settings = {name: data for name, data in settings.items() if name not in _TOKENIZER_FILES}
+        settings |= _adapter_tokenizer(base, adapter, config["model_type"])
+    takes_images = names.family.make_image_processor is not None
+    if takes_images and any(own := input_files.read_image_settings(adapter)):
+        inherited = input_files.read_image_settings(base)
+        settings[_PROCESSOR_CONFIG] = as_json(own[0] or inherited[0])
+        settings["preprocessor_config.json"] = as_json(own[1] or inherited[1])
+    settings |= _with_stop_tokens(checkpoint, adapter, builder.eos_token_id, adapted.eos_token_id)
+    for name, folder in ((adapter_name, adapter), (base_name, base)):
+        if template := template_for_name(name) or input_files.read_template(
+            folder, has_processor=takes_images
+        ):
+            return with_template(settings, template)
+    return settings
+
+
+def _with_stop_tokens(
+    checkpoint: Checkpoint, adapter: Path, eos: int | None, adapter_eos: int | None
+) -> SettingsFiles:
+    """A generation config that also stops where the adapter does, unless the base's does already."""
+    config, generation = checkpoint.config, adapter / files.GENERATION_CONFIG
+    sources = (checkpoint.generation_config, config, config.get("text_config") or {}, {"eos_token_id": eos})
+    stops = stop_token_ids(next((each for each in sources if each.get("eos_token_id") is not None), {}))
+    added = stop_token_ids(read_json(generation) if generation.is_file() else {})
+    added |= stop_token_ids({"eos_token_id": None if adapter_eos == eos else adapter_eos})
+    if added <= stops:
+        return {}
+    merged = checkpoint.generation_config | {"eos_token_id": sorted(stops | added)}
+    return {files.GENERATION_CONFIG: as_json(merged)}
+
+
+def _adapter_tokenizer(base: Path, adapter: Path, model_type: str) -> SettingsFiles:
+    own = read_settings(adapter, tuple(_TOKENIZER_FILES))
+    if _TOKENIZER_CONFIG in own and not VOCABULARY_FILES.isdisjoint(own):
+        return own
+    with tempfile.TemporaryDirectory() as folder:  # The adapter has a part of one, and the base the rest.
+        input_files.load_adapter_tokenizer(adapter, base, model_type).save_pretrained(folder)
+        return read_settings(Path(folder), tuple(_TOKENIZER_FILES))
