@@ -217,7 +217,7 @@ def _json_schema(fields: Fields) -> dict[str, Any] | None:
     return schema
 
 
-def _streaming(fields: Fields) -> dict[str, bool]:
+def _streaming(fields: Fields) -> dict[str, Any]:
     options = Fields(fields.take("stream_options", default={}), "stream_options")
     return {
         "stream": fields.take("stream", bool, False),
