@@ -165,7 +165,9 @@ def verify(model: str, adapter: str | None, image_file: str | None, prompt: str,
         if not template_for_name(model):  # The template in such a folder is known to be wrong.
             same = answers[0].result.prompt_token_ids == reference.prompt_token_ids(prompt)
             passed &= report("the prompt's tokens are those of transformers", same)
-    except ImportError:
+    except (ImportError, ValueError) as error:
+        if "torchvision" not in str(error).lower():
+            raise
         print("  The prompt's tokens were not compared: this model's processor needs torchvision.")
     if adapter_folder:
         reference.add_adapter(adapter_folder)

@@ -32,10 +32,13 @@ from random_models import (
     write_minicpm3,
     write_qwen2,
 )
+from random_models.qwen_vl import write_qwen_vl
 from reference import TOLERANCE, VISIBLE
 from safetensors.numpy import load_file
 from test_convert import FROZEN, assert_same_tensors, read_all
 from typer.testing import CliRunner
+from vision.qwen_reference import QwenReference
+from vision.support import GOLDEN
 
 from convert import safetensors_writer
 from convert.cli import app
@@ -160,11 +163,25 @@ def test_merged_equals_unmerged_with_the_adapters_template_and_image_settings(ti
     assert processor.tokenizer.convert_ids_to_tokens(stops) == ["<|im_end|>", "<image>", "<end_of_utterance>"]
 
 
-def test_the_name_of_a_merged_adapter_still_chooses_its_template(tiny_llama, tmp_path):
-    convert_model(
-        tiny_llama, tmp_path / "out", merge=write_adapter(tmp_path / "VLM2Vec-x", tiny_llama), format="hf"
-    )
-    assert (tmp_path / "out" / "chat_template.jinja").read_text() == VLM2VEC
+def test_vlm2vec_merges_into_qwen2_vl_with_its_template(tmp_path):
+    base, merged = write_qwen_vl(tmp_path / "base"), tmp_path / "merged"
+    reference = QwenReference(base)
+    adapter = reference.add_adapter(tmp_path / "VLM2Vec", ["q_proj", "proj", "lm_head"], use_dora=True)
+    inputs = reference.inputs(Request("<|image_pad|> Describe", images=[picture(0, 84, 56)], raw=True))
+    convert_model(base, merged, merge=adapter, format="hf")
+    expected = reference.logprobs(inputs, [0], adapter)
+    np.testing.assert_allclose(logprobs(load(merged), inputs), expected, rtol=0, atol=TOLERANCE)
+    assert np.abs(reference.logprobs(inputs, [0]) - expected).max() > VISIBLE
+    assert transformers.ProcessorMixin.get_processor_dict(merged)[0]["chat_template"] == VLM2VEC
+
+
+def test_a_model_with_code_of_its_own_keeps_it(tmp_path):
+    base = shutil.copytree(GOLDEN / "tiny-molmo", tmp_path / "base")
+    edit_json(base / "config.json", auto_map={"AutoModelForCausalLM": "modeling_molmo.MolmoForCausalLM"})
+    (base / "modeling_molmo.py").write_text("raise SystemExit")
+    merged = convert_model(base, tmp_path / "out", merge=GOLDEN / "adapters" / "lora-full", format="hf")
+    assert (tmp_path / "out" / "modeling_molmo.py").read_text() == "raise SystemExit"
+    assert merged.shapes == {name: array.shape for name, array in read_all(base).items()}
 
 
 @pytest.mark.parametrize("dtype", [None, "float32"])
