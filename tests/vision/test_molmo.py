@@ -13,6 +13,8 @@ from vision.support import CASES, GOLDEN, MOLMO_7B_D, golden_request
 from jaxmm import CheckpointError, Engine, Request, SamplingParams
 from jaxmm.models.weights import NameMap
 
+pytestmark = pytest.mark.reference  # recorded, and compared in one environment only
+
 OPTIONS = SMALL | {"max_model_len": 1280, "max_lora_rank": 8, "kv_cache_memory_bytes": 2**22}
 ADAPTERS = {name: GOLDEN / "adapters" / name for name in ("lora-language", "lora-full")}
 AS_GOLDEN = SamplingParams(max_tokens=16, ignore_eos=True, logprobs=20, skip_special_tokens=False)
@@ -27,7 +29,7 @@ def molmo():
 
 @pytest.fixture(scope="module")
 def molmo_o():
-    with Engine(GOLDEN / "tiny-molmo-o", **OPTIONS) as engine:
+    with Engine(GOLDEN / "tiny-molmo-o", **OPTIONS | {"max_num_batched_tokens": 4}) as engine:
         yield engine
 
 
@@ -49,6 +51,13 @@ def assert_golden(result, name):
 def test_a_golden_case_matches(name, request):
     engine = request.getfixturevalue("molmo" if CASES[name]["model"] == "tiny-molmo" else "molmo_o")
     assert_golden(engine.generate(golden_request(CASES[name]), AS_GOLDEN)[0], name)
+
+
+@pytest.mark.parametrize("name", ["text_chat.base", "wide.lora-full"])
+def test_an_embedding_is_the_last_hidden_state(molmo, name):
+    (result,) = molmo.embed(golden_request(CASES[name]), normalize=False)
+    expected = load_file(GOLDEN / CASES[name]["outputs"])["last_hidden"][-1]
+    np.testing.assert_allclose(result.embedding, expected, atol=TOLERANCE, rtol=0)
 
 
 def test_an_adapter_in_a_trainers_checkpoint_changes_the_answer_as_in_peft(molmo, tmp_path):

@@ -1,6 +1,7 @@
 """Qwen2-VL, Qwen2.5-VL and VLM2Vec against transformers and PEFT."""
 
 import copy
+import math
 import shutil
 
 import numpy as np
@@ -14,9 +15,10 @@ from jaxmm.models.weights import NameMap
 pytestmark = pytest.mark.reference
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
-OPTIONS = SMALL | {"max_lora_rank": 4}
+OPTIONS = SMALL | {"max_lora_rank": 4, "max_num_batched_tokens": 4}  # one bucket
 # 24, 160 and 252 patches: one block of queries, a padded second one, and nearly the whole bucket.
 SMALL_IMAGE, WIDE, TALL = picture(0, 84, 56), picture(1, 220, 135), picture(2, 200, 250)
+PARAMETERS = {"qwen2_vl": 2_208_985_600, "qwen2_5_vl": 3_754_622_976}
 PAD = "<|image_pad|>"
 SHARED_MODULES = [
     *("q_proj", "k_proj", "v_proj", "o_proj", "embed_tokens", "lm_head"),
@@ -92,6 +94,12 @@ def test_the_cache_tells_grid_positions_from_sequential_ones(engine, reference):
         assert [result.cached_tokens > 0 for result in results] == [cached, cached]
 
 
+def test_an_embedding_matches(engine, reference):
+    request = Request("What is in the picture?", images=[TALL], adapter="everything")
+    expected = reference.embedding(reference.inputs(request), reference.adapters["everything"])
+    np.testing.assert_allclose(engine.embed(request)[0].embedding, expected, atol=1e-4)
+
+
 def test_each_adaptable_module_by_itself_matches(engine, reference, subtests):
     requests = [Request("Hi", images=[SMALL_IMAGE], adapter=name) for name in reference.adapters]
     results = engine.generate(requests, SamplingParams(max_tokens=2, ignore_eos=True, logprobs=5))
@@ -132,7 +140,8 @@ def test_the_real_config_gives_the_tensors_of_transformers(family):
     assert {name: place.shape for name, place in names.places.items()} == {
         name: tuple(tensor.shape) for name, tensor in model.state_dict().items()
     }
-    assert names.model.tied_head == (model.lm_head.weight is model.get_input_embeddings().weight)
+    stored = [place.shape for name, place in names.places.items() if name not in names.tied[1:]]
+    assert sum(map(math.prod, stored)) == PARAMETERS[family]
 
 
 def test_a_folder_laid_out_like_vlm2vecs_embeds_as_its_reference_does(tiny_qwen, tmp_path):

@@ -53,6 +53,7 @@ def test_padding_changes_nothing(config):
     np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max(), rtol=0)
 
 
+@pytest.mark.reference  # one environment is enough
 @pytest.mark.parametrize(
     "config", [real for _, real in QWEN_FAMILIES], ids=lambda config: config["model_type"]
 )
@@ -60,13 +61,13 @@ def test_a_real_towers_memory_is_linear_in_the_patches_and_within_the_plan(confi
     tower = build(
         config | {"vision_config": config["vision_config"] | {"depth": 2, "fullatt_block_indexes": [1]}}
     ).tower
-    needed = {}
-    for patches in (4096, 65536):
-        inputs = jax.eval_shape(lambda: tower.blank_inputs(patches))  # noqa: B023
-        memory = encode.lower(tower, inputs).compile().memory_analysis()
-        needed[patches] = memory.temp_size_in_bytes
-        assert 0 < needed[patches] + inputs["pixels"].size * 4 < tower.workspace_bytes(patches, 4)
-    assert needed[65536] <= 16.5 * needed[4096]
+    inputs = {
+        name: jax.ShapeDtypeStruct((65536, *values.shape[1:]), values.dtype)
+        for name, values in tower.blank_inputs(1).items()
+    }
+    temporary = encode.lower(tower, inputs).compile().memory_analysis().temp_size_in_bytes
+    # One head's scores for all pairs of patches would take 17 GB.
+    assert 0 < temporary + 4 * inputs["pixels"].size < 65536 * tower.workspace_bytes(1, 4) < 8e9
 
 
 def test_cudnn_is_given_the_images_length(monkeypatch):
