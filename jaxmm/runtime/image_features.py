@@ -42,7 +42,7 @@ class ImageFeatures:
 
     def get(self, wanted: list[tuple[ProcessedImage, Sequence]]) -> list[np.ndarray]:
         """Each image's [features, hidden] under its sequence's adapter, which must be in its slot."""
-        keys = [(image.key, sequence.adapter and sequence.adapter.tower_key) for image, sequence in wanted]
+        keys = [(image.key, each.adapter.tower_key if each.adapter else None) for image, each in wanted]
         missing = {
             key: (image, sequence.slot if key[1] else NO_SLOT)
             for key, (image, sequence) in zip(keys, wanted, strict=True)
@@ -70,7 +70,7 @@ class ImageFeatures:
         for key, (_, slot) in images.items():
             for inputs in calls[key]:
                 alike[slot, len(inputs["pixels"])].append(inputs)
-        outputs = {}
+        outputs: dict[int, np.ndarray] = {}
         for (slot, _), group in alike.items():
             for first in range(0, len(group), self._devices):
                 together = group[first : first + self._devices]

@@ -103,7 +103,7 @@ def _fit(image: Image.Image, width: int, height: int) -> tuple[np.ndarray, np.nd
     inside = np.s_[top : top + size[1], left : left + size[0]]
     canvas, is_real = np.zeros((height, width, 3), np.float32), np.zeros((height, width), bool)
     for channel, band in enumerate(image.split()):  # In floats: resizing bytes would round.
-        canvas[inside][..., channel] = band.convert("F").resize(size, Image.Resampling.BILINEAR)
+        canvas[inside][..., channel] = np.asarray(band.convert("F").resize(size, Image.Resampling.BILINEAR))
     is_real[inside] = True
     return np.clip(canvas / 255, 0, 1), is_real
 
