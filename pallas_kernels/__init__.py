@@ -1,6 +1,6 @@
-"""Paged attention and multi-LoRA products: one entry point each, over an XLA and a Hopper version."""
+"""Paged attention and multi-LoRA products: one entry point each, over an XLA twin and a GPU kernel."""
 
 from typing import Literal
 
-# "hopper" imports Mosaic GPU, which needs JAX 0.11.2 or newer.
-Backend = Literal["xla", "hopper"]
+# The GPU back ends import Mosaic GPU, which needs JAX 0.11.2 or newer. "ampere" also serves Ada.
+Backend = Literal["xla", "hopper", "ampere"]

@@ -1,13 +1,21 @@
-"""Runs the Hopper kernels on a CPU, in Pallas' GPU interpreter."""
+"""Runs the kernels on a CPU, in Pallas' GPU interpreter."""
 
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Iterator
 
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from pallas_kernels.mosaic import INTERPRETING, plgpu
 
 
-def interpret_kernels() -> AbstractContextManager[None]:
+@contextlib.contextmanager
+def interpret_kernels() -> Iterator[None]:
     """Interpret every kernel that is traced inside this context, with race detection.
 
-    A race raises on JAX 0.12.1; JAX 0.11.2 prints "RACE DETECTED" and goes on.
+    A race raises on JAX 0.12.1; JAX 0.11.2 prints "RACE DETECTED" and goes on. The interpreter lacks
+    Ampere's copies, which the tests add to it.
     """
-    return plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+    token = INTERPRETING.set(True)
+    try:
+        with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+            yield
+    finally:
+        INTERPRETING.reset(token)

@@ -1,18 +1,31 @@
-"""Building blocks of the Hopper kernels. Each block of their grids is one warpgroup."""
+"""Building blocks of the kernels, and all that differs between architectures. A block is four warps.
 
+Hopper copies with TMA and multiplies 64-row tiles with wgmma. Ampere copies with cp.async. Its tiles, and
+lower tiles on Hopper, are multiplied with mma.
+"""
+
+import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import mosaic_gpu
 
+from pallas_kernels import Backend
+
+plgpu: Any = mosaic_gpu  # types are checked under a JAX that lacks much of this module
 Ref = Any  # a Pallas reference, or a view of one
+Copies = list[tuple[Ref, Ref]]  # (global, shared)
 
-TILE_ROWS = 64  # the height of a wgmma
+WARP_ROWS = 16  # the height of an mma
+FULL_ROWS = 64  # the height of a wgmma
 ROW_ALIGNMENT = 8  # a copy to or from swizzled shared memory moves whole groups of this many rows
+
+INTERPRETING = ContextVar("interpreting", default=False)
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -22,73 +35,156 @@ def round_up(value: int, multiple: int) -> int:
 def require_bfloat16(**operands: jax.Array) -> None:
     for name, operand in operands.items():
         if operand.dtype != jnp.bfloat16:
-            raise TypeError(f"The Hopper kernels take bfloat16, but {name} is {operand.dtype}")
+            raise TypeError(f"The GPU kernels take bfloat16, but {name} is {operand.dtype}")
 
 
-def shared(*shape: int, dtype: Any = jnp.bfloat16, swizzle: int = 128) -> Any:
-    """Shared memory laid out for TMA and wgmma. `swizzle`, in bytes, must divide a row."""
-    tile = (ROW_ALIGNMENT, swizzle // jnp.dtype(dtype).itemsize)
-    transforms = (plgpu.TilingTransform(tile), plgpu.SwizzleTransform(swizzle))
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+def kernel(body: Callable[..., None], name: str, grid: dict[str, int], **options: Any) -> Any:
+    return plgpu.kernel(
+        body,
+        kernel_name=name,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=512),
+        **options,
+    )
 
 
-def _layout(shape: tuple[int, ...]) -> Any:
-    """wgmma's register layout for a tile [rows, columns], or for one value per row [rows]."""
-    return plgpu.Layout.WGMMA if len(shape) == 2 else plgpu.Layout.WGMMA.reduce(1)
+def swizzle_for(columns: int, backend: Backend) -> int:
+    """The widest swizzle, in bytes, for rows of bfloat16. cp.async needs an even count of them in a row."""
+    return math.gcd(128, columns if backend == "ampere" else 2 * columns)
+
+
+def shared(*shape: int, swizzle: int) -> Any:
+    """bfloat16 shared memory, laid out for copies and products. A wgmma's operands share a swizzle."""
+    transforms = (plgpu.TilingTransform((ROW_ALIGNMENT, swizzle // 2)), plgpu.SwizzleTransform(swizzle))
+    return plgpu.SMEM(shape, jnp.bfloat16, transforms=transforms)
+
+
+def _layout(rows: int, kind: str = "ACC") -> Any:
+    """Registers of a product's result or operand. With fewer than 64 rows, warps share out the columns."""
+    return getattr(plgpu.Layout, f"MMA_{kind}")(jnp.bfloat16, m_warps=rows // WARP_ROWS)
+
+
+def _result_layout(shape: tuple[int, ...]) -> Any:
+    """For a tile [rows, columns], or for one value per row [rows]."""
+    return _layout(shape[0]) if len(shape) == 2 else _layout(shape[0]).reduce(1)
 
 
 def full(shape: tuple[int, ...], value: float) -> jax.Array:
-    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), _layout(shape))
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), _result_layout(shape))
 
 
 def indices(shape: tuple[int, ...], axis: int) -> jax.Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=_layout(shape))
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=_result_layout(shape))
 
 
-def matmul(left: Ref, right: Ref) -> jax.Array:
-    """left [64, k] times right [k, n] in float32. On return the wgmma has finished reading both."""
-
-    def multiply(accumulator: Ref) -> jax.Array:
-        plgpu.wgmma(accumulator, left, right)
-        return accumulator[...]  # waits for the wgmma
-
-    return pl.run_scoped(multiply, plgpu.ACC((TILE_ROWS, right.shape[1]), jnp.float32))
+def uses_wgmma(rows: int, backend: Backend) -> bool:
+    return backend == "hopper" and rows == FULL_ROWS
 
 
-def copy_out(source: Ref, destination: Ref) -> None:
-    """Copy freshly written shared memory to global memory, and wait: it is freed when the block ends."""
-    plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(source, destination)
-    plgpu.wait_smem_to_gmem(0)
+def left_operand(source: Ref) -> jax.Array:
+    """Load [rows, k] from global memory, for `add_product`."""
+    return plgpu.load(source, layout=_layout(source.shape[0], "LHS"), optimized=False)
+
+
+def add_product(sums: jax.Array, left: Ref | jax.Array, right: Ref, backend: Backend) -> jax.Array:
+    """sums [rows, n] + left [rows, k] · right [k, n] in float32. On return this warp has read both."""
+    rows = len(sums)
+    in_registers = isinstance(left, jax.Array)
+    if uses_wgmma(rows, backend) and not in_registers:
+        if not INTERPRETING.get():  # leaving run_state waits for the wgmma
+            return pl.run_state(lambda sums: plgpu.wgmma(sums, left, right))(plgpu.ACC.init(sums))
+
+        def from_zero(accumulator: Ref) -> jax.Array:  # JAX 0.11.2 cannot interpret another start
+            plgpu.wgmma(accumulator, left, right)
+            return accumulator[...]
+
+        return sums + pl.run_scoped(from_zero, plgpu.ACC(sums.shape, jnp.float32))
+    if not in_registers:
+        left = plgpu.load(left, layout=_layout(rows, "LHS"))
+    right = plgpu.load(right, layout=_layout(rows, "RHS"))
+    if INTERPRETING.get():  # the interpreter has no rule for mma, which touches registers only
+        return sums + jnp.dot(left, right, preferred_element_type=jnp.float32)
+    return plgpu.mma(sums, left, right)
+
+
+def store(destination: Ref, value: jax.Array) -> None:
+    """Write registers straight to global memory."""
+    if hasattr(plgpu, "store"):  # JAX 0.12 refuses a plain store that is not coalesced
+        plgpu.store(destination, value.astype(destination.dtype), optimized=False)
+    else:
+        destination[...] = value.astype(destination.dtype)
+
+
+def copy_out(source: Ref, destination: Ref, backend: Backend) -> None:
+    """Copy freshly written shared memory to global memory, in whole cache lines."""
+    if backend == "hopper":
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(source, destination)
+        plgpu.wait_smem_to_gmem(0)  # the source is freed when the block ends
+    else:
+        layout = plgpu.Layout.SMEM_GMEM_COPY(
+            source.shape, source.dtype, swizzle_for(source.shape[1], backend)
+        )
+        store(destination, plgpu.load(source, layout=layout))
 
 
 def pipeline(
     steps: jax.Array | int,
     *,
     stages: int,
-    barriers: Ref,
-    copies: Callable[[jax.Array, jax.Array], list[tuple[Ref, Ref]]],
+    once: Copies,
+    copies: Callable[[Any, Any], Copies],
     consume: Callable[[jax.Array, jax.Array, Any], Any],
-    carry: Any = None,
+    carry: Any,
+    backend: Backend,
 ) -> Any:
-    """Fold `consume(step, stage, carry)` over the steps while later steps' operands are being copied.
+    """Fold `consume(step, stage, carry)` over one or more steps while later steps' operands are copied.
 
-    `copies(step, stage)` lists a step's (global, shared) pairs; `barriers` has one barrier per stage,
-    with one arrival per pair. No tool notices a wgmma that overtakes a copy, so the order is fixed here:
-    `consume` runs after its stage's barrier, and the stage is refilled after `consume` returns, by when
-    it must have waited for every wgmma that it issued. Every copy that starts is waited for.
+    `copies(step, stage)` lists a step's copies, and those in `once` arrive before the first step. No tool
+    notices a wgmma that overtakes a copy, so the order is fixed here: `consume` runs after its stage's
+    wait, and the stage is refilled after `consume` returns. Every copy that starts is waited for.
     """
+    copies_per_step = len(copies(0, 0))
 
-    def fetch(step: jax.Array, stage: jax.Array) -> None:
-        for source, destination in copies(step, stage):
-            plgpu.copy_gmem_to_smem(source, destination, barriers.at[stage])
+    def run(stage_barriers: Ref = None, once_barrier: Ref = None) -> Any:
+        def start(pairs: Copies, barrier: Ref) -> None:
+            in_bounds = {"oob_mode": plgpu.OOBFillMode.PROMISE_IN_BOUNDS} if backend == "ampere" else {}
+            for source, destination in pairs:
+                plgpu.copy_gmem_to_smem(source, destination, barrier, **in_bounds)
 
-    def advance(step: jax.Array, carry: Any) -> Any:
-        stage = lax.rem(step, stages)
-        plgpu.barrier_wait(barriers.at[stage])
-        carry = consume(step, stage, carry)
-        pl.when(step + stages < steps)(lambda: fetch(step + stages, stage))
-        return carry
+        def fetch(step: jax.Array, stage: jax.Array) -> None:
+            start(copies(step, stage), stage_barriers.at[stage] if backend == "hopper" else None)
 
-    lax.fori_loop(0, jnp.minimum(steps, stages), lambda step, _: fetch(step, step), None)
-    return lax.fori_loop(0, steps, advance, carry)
+        def advance(step: jax.Array, carry: Any) -> Any:
+            stage = lax.rem(step, stages)
+            if backend == "hopper":
+                plgpu.barrier_wait(stage_barriers.at[stage])
+            else:
+                # cp.async waits for all but a constant number of the latest copies. Near the end fewer
+                # than that have been started after this step's, so there it waits for all.
+                lax.cond(
+                    step + stages <= steps,
+                    lambda: plgpu.wait_gmem_to_smem((stages - 1) * copies_per_step),
+                    lambda: plgpu.wait_gmem_to_smem(0),
+                )
+            carry = consume(step, stage, carry)
+
+            @pl.when(step + stages < steps)
+            def _() -> None:
+                if backend == "hopper":
+                    plgpu.commit_smem()  # orders an mma's plain reads before TMA's writes
+                fetch(step + stages, stage)
+
+            return carry
+
+        start(once, once_barrier)
+        lax.fori_loop(0, jnp.minimum(steps, stages), lambda step, _: fetch(step, step), None)
+        if once_barrier is not None:
+            plgpu.barrier_wait(once_barrier)
+        return lax.fori_loop(0, steps, advance, carry)
+
+    if backend == "ampere":
+        return run()
+    barriers = [plgpu.Barrier(num_arrivals=copies_per_step, num_barriers=stages)]
+    return pl.run_scoped(run, *barriers, *([plgpu.Barrier(num_arrivals=len(once))] if once else []))

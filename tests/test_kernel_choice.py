@@ -1,6 +1,5 @@
-"""The start-up check of each kernel against its twin, on a pretend Hopper whose kernels the tests supply."""
+"""The start-up check of each kernel against its twin, on a pretend GPU whose kernels the tests supply."""
 
-import functools
 import json
 import sys
 from types import SimpleNamespace
@@ -15,11 +14,20 @@ from jaxmm.runtime.kernels import KernelChoice, Kernels
 from pallas_kernels.lora import xla as lora_twin
 from pallas_kernels.paged_attention import xla as attention_twin
 
-H100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA H100", compute_capability="9.0")
+
+def on_twin(twin, fault=None):
+    def call(*arguments, backend=None, **options):
+        return fault(twin, *arguments, **options) if fault else twin(*arguments, **options)
+
+    return call
 
 
 def slightly_wrong(twin, *arguments, **options):
     return twin(*arguments, **options).at[3].multiply(1.2)
+
+
+def wrong_in_decode(twin, first, *arguments, **options):
+    return twin(first, *arguments, **options) * (1.2 if len(first) <= 64 else 1)
 
 
 def broken(twin, *arguments, **options):
@@ -32,15 +40,16 @@ def choose(tiny_llama, monkeypatch):
     model = family_of(config).build(config)
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
 
-    def choose(option, *, attend=None, add=None, dtype="bfloat16"):
+    def choose(option, *, attend=None, add=None, dtype="bfloat16", capability="9.0"):
         for package, twin, name, fault in [
             ("paged_attention", attention_twin, "attend", attend),
             ("lora", lora_twin, "add", add),
         ]:
-            kernel = functools.partial(fault, getattr(twin, name)) if fault else getattr(twin, name)
-            version = SimpleNamespace(plan=twin.plan, unsupported=lambda **_: None, **{name: kernel})
-            monkeypatch.setitem(sys.modules, f"pallas_kernels.{package}.hopper", version)
-        choice = KernelChoice(option, model, H100, jnp.dtype(dtype))
+            kernel = {name: on_twin(getattr(twin, name), fault)}
+            version = SimpleNamespace(plan=on_twin(twin.plan), unsupported=lambda **_: None, **kernel)
+            monkeypatch.setitem(sys.modules, f"pallas_kernels.{package}.gpu", version)
+        device = SimpleNamespace(platform="gpu", device_kind="a card", compute_capability=capability)
+        choice = KernelChoice(option, model, device, jnp.dtype(dtype))
         choice.check_lora(model.decoder.layers[0].attention.qkv, 16)
         return choice
 
@@ -52,6 +61,16 @@ def test_kernels_that_agree_are_used_in_bfloat16_only(choose):
     assert choose("auto", dtype="float32").name == "xla"
 
 
+def test_the_device_chooses_the_version(choose):
+    assert choose("auto", capability="8.6").name == "pallas-ampere"
+    assert choose("auto", capability="7.5").name == choose("auto", capability="10.0").name == "xla"
+
+
+def test_a_kernel_that_errs_in_decode_alone_falls_back_alone(choose):
+    assert choose("auto", attend=wrong_in_decode).name == "pallas-hopper (attention: xla)"
+    assert choose("auto", add=wrong_in_decode).name == "pallas-hopper (LoRA: xla)"
+
+
 def test_auto_warns_and_falls_back(choose, caplog):
     assert choose("auto", attend=broken, add=slightly_wrong).name == "xla"
     assert "paged attention kernel cannot run (RuntimeError: ptxas failed)" in caplog.text
@@ -61,5 +80,5 @@ def test_auto_warns_and_falls_back(choose, caplog):
 def test_pallas_raises(choose, tiny_llama):
     with pytest.raises(JaxmmError, match="paged attention kernel differs"):
         choose("pallas", attend=slightly_wrong)
-    with pytest.raises(JaxmmError, match="need a Hopper GPU"):
+    with pytest.raises(JaxmmError, match="need an Ampere, Ada or Hopper GPU"):
         Engine(tiny_llama, kernels="pallas")

@@ -13,19 +13,25 @@ import numpy as np
 from jaxmm.errors import JaxmmError
 from jaxmm.layers.config import DecoderConfig
 from jaxmm.layers.linear import Linear
-from jaxmm.layers.routing import MixedRouting
 from jaxmm.layers.vit import TowerAttention
 from jaxmm.models.family import Model
 from jaxmm.models.tower import Tower
 from jaxmm.scheduling.sequence import PAGE_SIZE
-from pallas_kernels import Backend
-from pallas_kernels.lora import Bank, Segments
-from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_attention, unsupported
+from pallas_kernels import Backend, lora
+from pallas_kernels.paged_attention import (
+    AttentionSpec,
+    RaggedBatch,
+    paged_attention,
+    plan_attention,
+    unsupported,
+)
 
 logger = logging.getLogger(__name__)
 
 # Relative to a row's norm. bfloat16 rounding gives under 0.01, and a wrong page or slot about 1.
 TOLERANCE = 0.03
+
+_BACKENDS: dict[int, Backend] = {8: "ampere", 9: "hopper"}  # by major compute capability
 
 
 class Kernels(NamedTuple):
@@ -44,7 +50,8 @@ class KernelChoice:
         if option == "xla":
             return
         config, tower = model.decoder.config, model.tower
-        if reason := _why_not_hopper(option, config, device, dtype):
+        backend: Backend = "hopper" if option == "interpret" else backend_for(device)
+        if reason := _why_no_kernels(backend, config, device, dtype):
             if option != "auto":
                 raise JaxmmError(
                     f"kernels={option!r} cannot run here: {reason}. Use kernels='auto' or 'xla'."
@@ -52,8 +59,14 @@ class KernelChoice:
             if device.platform == "gpu":
                 logger.info("Using the XLA path: %s.", reason)
         else:
-            checked = self._agrees("paged attention", partial(_attention_case, config), "hopper")
-            self.kernels = Kernels(attention="hopper" if checked else "xla", lora="hopper")
+            # The check's sequences are short, so it shortens any window.
+            specs = map(config.attention_spec, range(config.num_layers))
+            short = dict.fromkeys(spec._replace(window=spec.window and 550) for spec in specs)
+            cases = [
+                partial(_attention_case, config, spec, step) for spec in short for step in _ATTENTION_STEPS
+            ]
+            checked = all(self._agrees("paged attention", case, backend) for case in cases)
+            self.kernels = Kernels(attention=backend if checked else "xla", lora=backend)
         if tower and _compute_capability(device) >= 8 and dtype == jnp.bfloat16:
             if problem := _compare(partial(_tower_case, tower), "cudnn"):
                 logger.warning("cuDNN attention %s; the tower uses plain XLA.", problem)
@@ -62,13 +75,17 @@ class KernelChoice:
 
     @property
     def name(self) -> str:
-        if "hopper" not in self.kernels:
-            return "xla"
-        return "interpret" if self._option == "interpret" else "pallas"
+        """Which path runs: "xla", "interpret", "pallas-hopper" or "pallas-ampere", and any fallback."""
+        attention, lora, _ = self.kernels
+        if attention == lora:
+            return (
+                "xla" if lora == "xla" else "interpret" if self._option == "interpret" else f"pallas-{lora}"
+            )
+        return f"pallas-{attention} (LoRA: xla)" if lora == "xla" else f"pallas-{lora} (attention: xla)"
 
     @property
     def min_lora_rank(self) -> int:
-        return 16 if self.kernels.lora == "hopper" else 1  # Hopper's matrix instruction contracts over 16
+        return 1 if self.kernels.lora == "xla" else 16  # the matrix instructions contract over 16
 
     def context(self) -> contextlib.AbstractContextManager[None]:
         """Programs are traced and run inside this."""
@@ -78,10 +95,15 @@ class KernelChoice:
 
         return interpret_kernels()
 
-    def check_lora(self, linear: Linear, rank: int) -> None:
-        shape = (linear.in_features, linear.parts, rank)
-        if self.kernels.lora == "hopper" and shape not in self._checked_lora_shapes:
-            if not self._agrees("multi-LoRA", partial(_lora_case, *shape), "hopper"):
+    def check_lora(self, layer: Any, rank: int) -> None:
+        backend = self.kernels.lora
+        if backend == "xla" or not isinstance(layer, Linear):
+            return
+        if lora.unsupported(in_features=layer.in_features, parts=layer.parts, rank=rank, backend=backend):
+            return  # this projection alone takes the twin
+        if (shape := (layer.in_features, layer.parts, rank)) not in self._checked_lora_shapes:
+            cases = [partial(_lora_case, *shape, rows) for rows in (64, 320)]  # low tiles, and full ones
+            if not all(self._agrees("multi-LoRA", case, backend) for case in cases):
                 self.kernels = self.kernels._replace(lora="xla")
             self._checked_lora_shapes.add(shape)
 
@@ -101,18 +123,23 @@ def _compute_capability(device: Any) -> int:
     return int(major) if major.isdigit() else 0
 
 
-def _why_not_hopper(option: str, config: DecoderConfig, device: Any, dtype: np.dtype) -> str | None:
-    if option != "interpret" and _compute_capability(device) != 9:
-        return f"the Pallas kernels need a Hopper GPU, and this device is {device.device_kind}"
+def backend_for(device: Any) -> Backend:
+    return _BACKENDS.get(_compute_capability(device), "xla")
+
+
+def _why_no_kernels(backend: Backend, config: DecoderConfig, device: Any, dtype: np.dtype) -> str | None:
+    if backend == "xla":
+        return (
+            f"the Pallas kernels need an Ampere, Ada or Hopper GPU, and this device is {device.device_kind}"
+        )
     if jax.__version_info__ < (0, 11, 2):
         return (
             f"the Pallas kernels need Python 3.12 and JAX 0.11.2 or newer, and this is JAX {jax.__version__}"
         )
     if dtype != jnp.bfloat16:
         return "the Pallas kernels need dtype='bfloat16'"
-    return unsupported(
-        head_dim=config.head_dim, group_size=config.group_size, page_size=PAGE_SIZE, backend="hopper"
-    )
+    head_dim, value_dim = config.pool_shape(1, PAGE_SIZE)[-1], config.attention_spec(0).value_dim
+    return unsupported(head_dim=head_dim, value_dim=value_dim, page_size=PAGE_SIZE)
 
 
 def _compare(case: Callable[[Any], Any], backend: str) -> str | None:
@@ -130,37 +157,39 @@ def _normal(seed: int, *shape: int, scale: float = 1) -> Any:
     return (np.random.default_rng(seed).standard_normal(shape, np.float32) * scale).astype(jnp.bfloat16)
 
 
-def _attention_case(config: DecoderConfig, backend: Backend) -> jax.Array:
-    """Two decodes, a fresh prefill and a continued one, over shuffled pages."""
-    batch = RaggedBatch(
-        jnp.array([0, 1, 2, 72, 121], jnp.int32),
-        jnp.array([1, 500, 70, 333], jnp.int32),
-        jnp.array(np.random.default_rng(0).permutation(128).reshape(4, 32), jnp.int32),
-    )
+# (tokens, query starts, lengths): a decode step, whose long sequence is split, and one with prefills.
+_ATTENTION_STEPS = [(4, [0, 1, 2, 3, 3], [1, 700, 70, 0]), (128, [0, 1, 2, 72, 121], [1, 500, 70, 733])]
+
+
+def _attention_case(config: DecoderConfig, spec: AttentionSpec, step: Any, backend: Backend) -> jax.Array:
+    tokens, starts, lengths = step
+    shuffled_pages = np.random.default_rng(0).permutation(192).reshape(4, 48)
+    batch = RaggedBatch(*(jnp.array(each, jnp.int32) for each in (starts, lengths, shuffled_pages)))
 
     @jax.jit
     def run(queries: jax.Array, pool: jax.Array, batch: RaggedBatch) -> jax.Array:
-        plan = plan_attention(batch, num_tokens=128, group_size=config.group_size, backend=backend)
-        return paged_attention(queries, pool, plan, spec=config.attention_spec(0), backend=backend)
+        plan = plan_attention(batch, num_tokens=tokens, group_size=config.group_size, backend=backend)
+        return paged_attention(queries, pool, plan, spec=spec, backend=backend)
 
-    pool = _normal(1, *config.pool_shape(128, PAGE_SIZE))
-    return run(_normal(2, 128, config.num_heads, config.head_dim), pool, batch)
+    pool = _normal(1, *config.pool_shape(192, PAGE_SIZE))
+    return run(_normal(2, tokens, config.num_heads, pool.shape[-1]), pool, batch)
 
 
-def _lora_case(in_features: int, parts: tuple[int, ...], rank: int, backend: Backend) -> jax.Array:
+def _lora_case(in_features: int, parts: tuple[int, ...], rank: int, rows: int, backend: Backend) -> jax.Array:
     """Base rows, a one-row segment, and one that crosses a tile's edge."""
-    segments = Segments(*jnp.array([[3, 4], [4, 100], [1, 0]], jnp.int32))
-    bank = Bank(
+    segments = lora.Segments(*jnp.array([[3, 4], [4, rows - 20], [1, 0]], jnp.int32))
+    bank = lora.Bank(
         _normal(0, 2, len(parts) * rank, in_features, scale=in_features**-0.5),
         _normal(1, 2, rank, sum(parts), scale=rank**-0.5),
         jnp.ones(2, jnp.int32),
     )
 
     @jax.jit
-    def run(y: jax.Array, x: jax.Array, bank: Bank, segments: Segments) -> jax.Array:
-        return MixedRouting.plan(segments, 128, backend).add_updates(y, x, bank, parts)
+    def run(y: jax.Array, x: jax.Array, bank: lora.Bank, segments: lora.Segments) -> jax.Array:
+        plan = lora.plan_lora(segments, num_rows=rows, backend=backend)
+        return lora.add_lora(y, x, bank, plan, parts=parts, backend=backend)
 
-    return run(_normal(2, 128, sum(parts)), _normal(3, 128, in_features), bank, segments)
+    return run(_normal(2, rows, sum(parts)), _normal(3, rows, in_features), bank, segments)
 
 
 def _tower_case(tower: Tower, implementation: TowerAttention) -> jax.Array:

@@ -7,18 +7,19 @@ from typing import Any
 import jax
 
 from pallas_kernels import Backend
+from pallas_kernels.lora import xla
 from pallas_kernels.lora.operands import Bank, Segments
 
 __all__ = ["Bank", "Segments", "add_lora", "plan_lora", "unsupported"]
 
 
-def _version(backend: Backend) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{backend}")
+def _gpu() -> ModuleType:
+    return importlib.import_module(f"{__name__}.gpu")  # only when chosen: it needs a recent JAX
 
 
 def plan_lora(segments: Segments, *, num_rows: int, backend: Backend) -> Any:
     """Split the segments into work items, once for all projections over the same rows."""
-    return _version(backend).plan(segments, num_rows=num_rows)
+    return (xla if backend == "xla" else _gpu()).plan(segments, num_rows=num_rows)
 
 
 def add_lora(
@@ -28,11 +29,13 @@ def add_lora(
 
     `parts` gives the widths of the fused projections, which sum to `out`.
     """
-    return _version(backend).add(y, x, bank, plan, parts=parts)
+    if backend == "xla":
+        return xla.add(y, x, bank, plan, parts=parts)
+    return _gpu().add(y, x, bank, plan, parts=parts, backend=backend)
 
 
 def unsupported(*, in_features: int, parts: tuple[int, ...], rank: int, backend: Backend) -> str | None:
     """Why this version cannot run a projection of this shape, or None if it can."""
     if backend == "xla":
         return None
-    return _version(backend).unsupported(in_features=in_features, parts=parts, rank=rank)
+    return _gpu().unsupported(in_features=in_features, parts=parts, rank=rank)

@@ -7,18 +7,21 @@ from typing import Any
 import jax
 
 from pallas_kernels import Backend
+from pallas_kernels.paged_attention import xla
 from pallas_kernels.paged_attention.batch import AttentionSpec, RaggedBatch
 
 __all__ = ["AttentionSpec", "RaggedBatch", "paged_attention", "plan_attention", "unsupported"]
 
 
-def _version(backend: Backend) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{backend}")
+def _gpu() -> ModuleType:
+    return importlib.import_module(f"{__name__}.gpu")  # only when chosen: it needs a recent JAX
 
 
 def plan_attention(batch: RaggedBatch, *, num_tokens: int, group_size: int, backend: Backend) -> Any:
     """Split a step into work items, once for all layers. `group_size` is query heads per KV head."""
-    return _version(backend).plan(batch, num_tokens=num_tokens, group_size=group_size)
+    if backend == "xla":
+        return xla.plan(batch, num_tokens=num_tokens, group_size=group_size)
+    return _gpu().plan(batch, num_tokens=num_tokens, group_size=group_size, backend=backend)
 
 
 def paged_attention(
@@ -31,11 +34,11 @@ def paged_attention(
         For latent attention it is [pages, 1, 1, page_size, head_dim].
     Returns [tokens, heads, value_dim or head_dim], with zeros in the rows of no sequence.
     """
-    return _version(backend).attend(queries, pool, plan, spec=spec)
-
-
-def unsupported(*, head_dim: int, group_size: int, page_size: int, backend: Backend) -> str | None:
-    """Why this version cannot run attention of this shape, or None if it can."""
     if backend == "xla":
-        return None
-    return _version(backend).unsupported(head_dim=head_dim, group_size=group_size, page_size=page_size)
+        return xla.attend(queries, pool, plan, spec=spec)
+    return _gpu().attend(queries, pool, plan, spec=spec, backend=backend)
+
+
+def unsupported(*, head_dim: int, value_dim: int | None, page_size: int) -> str | None:
+    """Why the GPU kernel cannot run attention of this shape, or None if it can."""
+    return _gpu().unsupported(head_dim=head_dim, value_dim=value_dim, page_size=page_size)

@@ -11,7 +11,7 @@ import numpy as np
 
 from pallas_kernels import Backend
 from pallas_kernels.lora import Bank, Segments, add_lora, plan_lora
-from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_attention
+from pallas_kernels.paged_attention import AttentionSpec, RaggedBatch, paged_attention, plan_attention
 
 PAGE_SIZE = 16
 MIN_PAGES = 64  # in a pool and in a page table's row: small cases then share a compiled program
@@ -36,11 +36,13 @@ def _padded(values: Sequence[int], length: int) -> np.ndarray:
     return np.array([*values, *[0] * (length - len(values))], np.int32)
 
 
-@functools.partial(jax.jit, static_argnames="backend")
-def _attend(queries: jax.Array, pool: jax.Array, batch: RaggedBatch, *, backend: Backend) -> jax.Array:
-    tokens, heads, head_dim = queries.shape
+@functools.partial(jax.jit, static_argnames=("spec", "backend"))
+def _attend(
+    queries: jax.Array, pool: jax.Array, batch: RaggedBatch, *, spec: AttentionSpec, backend: Backend
+) -> jax.Array:
+    tokens, heads, _ = queries.shape
     plan = plan_attention(batch, num_tokens=tokens, group_size=heads // pool.shape[2], backend=backend)
-    return paged_attention(queries, pool, plan, scale=head_dim**-0.5, backend=backend)
+    return paged_attention(queries, pool, plan, spec=spec, backend=backend)
 
 
 @functools.partial(jax.jit, static_argnames=("parts", "backend"))
@@ -62,11 +64,24 @@ class AttentionCase:
     head_dim: int = 64
     max_sequences: int = 8
     dtype: str = "bfloat16"
+    soft_cap: float | None = None
+    window: int | None = None
+    value_dim: int | None = None
+
+    @property
+    def least_bytes(self) -> int:
+        """What any version must move: the queries, the output and each visible key and value, once."""
+        keys = sum(min(length, count - 1 + (self.window or length)) for count, length in self.sequences)
+        rows = sum(count for count, _ in self.sequences) * self.group_size
+        row_width = self.head_dim + (self.value_dim or self.head_dim)
+        return (
+            2 * self.kv_heads * (keys * (self.head_dim if self.value_dim else row_width) + rows * row_width)
+        )
 
     def operands(self) -> tuple[Any, ...]:
         rng = np.random.default_rng(0)
         page_counts = [-(-keys // PAGE_SIZE) for _, keys in self.sequences]
-        page_shape = (2, self.kv_heads, PAGE_SIZE, self.head_dim)
+        page_shape = (1 if self.value_dim else 2, self.kv_heads, PAGE_SIZE, self.head_dim)
         pool = np.full((max(sum(page_counts) + 1, MIN_PAGES), *page_shape), np.nan, jnp.dtype(self.dtype))
         free_pages = iter(rng.permutation(len(pool) - 1) + 1)
         table = np.zeros((self.max_sequences, max([*page_counts, MIN_PAGES])), np.int32)
@@ -85,21 +100,24 @@ class AttentionCase:
         return queries, pool, RaggedBatch(starts, lengths, table)
 
     def run(self, *operands: Any, backend: Backend) -> jax.Array:
-        return _attend(*operands, backend=backend)
+        spec = AttentionSpec(self.head_dim**-0.5, self.soft_cap, self.window, self.value_dim)
+        return _attend(*operands, spec=spec, backend=backend)
 
     def reference(self, queries: np.ndarray, pool: np.ndarray, batch: Any) -> np.ndarray:
-        output = np.zeros(queries.shape)
+        output = np.zeros((*queries.shape[:2], self.value_dim or self.head_dim))
         for sequence, (count, length) in enumerate(self.sequences):
             rows = slice(*batch.query_starts[sequence : sequence + 2])
             positions = np.arange(length)
             cached = pool[batch.page_table[sequence, positions // PAGE_SIZE], :, :, positions % PAGE_SIZE]
-            cached = cached.transpose(2, 1, 0, 3).astype(
-                np.float64, order="C"
-            )  # [kv_heads, 2, keys, head_dim]
-            visible = positions <= positions[length - count :, None]
+            cached = cached.transpose(2, 1, 0, 3).astype(np.float64, order="C")  # KV heads come first
+            distances = positions[length - count :, None] - positions
+            visible = (distances >= 0) & (distances < (self.window or length))
             for head in range(queries.shape[1]):
-                keys, values = cached[head // self.group_size]
+                keys_and_values = cached[head // self.group_size]
+                keys, values = keys_and_values[0], keys_and_values[-1, :, : self.value_dim]
                 scores = queries[rows, head].astype(np.float64) @ keys.T / np.sqrt(self.head_dim)
+                if self.soft_cap:
+                    scores = self.soft_cap * np.tanh(scores / self.soft_cap)
                 scores = np.where(visible, scores, -np.inf)
                 weights = np.exp(scores - scores.max(axis=1, keepdims=True))
                 output[rows, head] = weights @ values / weights.sum(axis=1, keepdims=True)
@@ -118,6 +136,15 @@ class LoraCase:
     slots: int = 4
     max_segments: int = 8
     dtype: str = "bfloat16"
+    idle_slots: tuple[int, ...] = ()  # their adapters leave this projection alone
+
+    @property
+    def least_bytes(self) -> int:
+        """What any version must move: each adapter's A and B, and its rows of x and, both ways, of y."""
+        live = [segment for segment in self.segments if segment[2] not in self.idle_slots]
+        rows, slots = sum(end - start for start, end, _ in live), len({slot for _, _, slot in live})
+        weights = self.rank * (len(self.parts) * self.in_features + sum(self.parts))
+        return 2 * (slots * weights + rows * (self.in_features + 2 * sum(self.parts)))
 
     def operands(self) -> tuple[Any, ...]:
         rng = np.random.default_rng(0)
@@ -126,10 +153,12 @@ class LoraCase:
         b = _normal(rng, (self.slots, self.rank, out_features), self.dtype, self.rank**-0.5)
         for slot in set(range(self.slots)) - {slot for _, _, slot in self.segments}:
             a[slot] = b[slot] = np.nan
+        used = np.array([slot not in self.idle_slots for slot in range(self.slots)], np.int32)
+        a[used == 0] = b[used == 0] = 0
         fields = [_padded([segment[i] for segment in self.segments], self.max_segments) for i in range(3)]
         y = _normal(rng, (self.rows, out_features), self.dtype)
         x = _normal(rng, (self.rows, self.in_features), self.dtype)
-        return y, x, Bank(a, b), Segments(*fields)
+        return y, x, Bank(a, b, used), Segments(*fields)
 
     def run(self, *operands: Any, backend: Backend) -> jax.Array:
         return _add(*operands, parts=self.parts, backend=backend)

@@ -8,8 +8,10 @@ import jax
 
 from gpu_checks.cases import AttentionCase, LoraCase
 from gpu_checks.engines import Workload, check_engine
-from gpu_checks.operations import check_kernel, check_tower_attention
+from gpu_checks.operations import Case, check_kernel, check_tower_attention, measure_ceilings
 from gpu_checks.supervisor import Check, Outcome
+from gpu_checks.throughput import Job, time_jaxmm, time_peer
+from jaxmm.runtime.kernels import backend_for
 
 # Qwen2-VL-7B's decoder layer.
 LAYER_7B: dict[str, Any] = {
@@ -24,37 +26,63 @@ LAYER_7B: dict[str, Any] = {
 def describe_machine() -> Outcome:
     device = jax.local_devices()[0]
     versions = {"jax": jax.__version__, "python": platform.python_version()}
-    return {"status": "passed", "platform": device.platform, "device": device.device_kind, **versions}
+    kind = {"platform": device.platform, "device": device.device_kind, "backend": backend_for(device)}
+    return {"status": "passed", **kind, **versions}
 
 
-def gpu_checks() -> dict[str, Check]:
-    attention = partial(AttentionCase, kv_heads=4, group_size=7, head_dim=128, max_sequences=64)
-    edges = [(1, 1), (1, 16), (1, 17), (1, 64), (1, 65), (70, 70), (33, 500)]
-    lora = partial(LoraCase, in_features=3584, slots=8)
-    decode = [(8 * slot, 8 * slot + 8, slot) for slot in range(8)]
-    prefill = [(500 * slot + 30, 500 * slot + 500, slot) for slot in range(8)]
-    cases: dict[str, AttentionCase | LoraCase] = {
-        "attention: edges, head size 64": AttentionCase(edges, 128, kv_heads=3),
-        "attention: edges, head size 256": AttentionCase(edges, 128, group_size=1, head_dim=256),
-        "attention: 7B, decode 64 x 4096": attention([(1, 4096)] * 64, 64),
-        "attention: 7B, prefill 4 x 1024": attention([(1024, 1024)] * 4, 4096),
-        "LoRA: 2 rows, rank 32": LoraCase([(1, 2, 3)], 2, 576, (576, 192, 192), rank=32),
-        "LoRA: 100 rows, rank 256": LoraCase([(3, 4, 1), (4, 90, 0)], 100, 1536, (256, 256), rank=256),
-        "LoRA: 7B QKV, decode, rank 16": lora(decode, 64, parts=(3584, 512, 512)),
-        "LoRA: 7B down, decode, rank 64": lora(decode, 64, in_features=18944, parts=(3584,), rank=64),
-        "LoRA: 7B gate and up, prefill, rank 16": lora(prefill, 4096, parts=(18944, 18944)),
-    }
+_attention = partial(AttentionCase, kv_heads=4, group_size=7, head_dim=128, max_sequences=64)
+_gemma = partial(AttentionCase, kv_heads=4, group_size=2, head_dim=256, soft_cap=5.0, window=300)
+_latent = partial(AttentionCase, kv_heads=1, group_size=40, head_dim=288, value_dim=256)
+_EDGES = [(1, 1), (1, 16), (1, 17), (1, 64), (1, 65), (70, 70), (33, 500)]
+_DECODE_EDGES = [(1, 1), (1, 16), (1, 17), (1, 64), (1, 65), (1, 3000), (2, 700)]
+_lora = partial(LoraCase, in_features=3584, slots=32, max_segments=64)
+_DECODE = [(2 * slot, 2 * slot + 2, slot) for slot in range(32)]
+_PREFILL = [(500 * slot + 30, 500 * slot + 500, slot) for slot in range(8)]
+
+CASES: dict[str, Case] = {
+    "attention: edges, head size 64": AttentionCase(_EDGES, 128, kv_heads=3),
+    "attention: decode edges, head size 96": AttentionCase(_DECODE_EDGES, 8, group_size=12, head_dim=96),
+    "attention: edges, cap and window": _gemma(_EDGES, 128),
+    "attention: decode edges, cap and window": _gemma(_DECODE_EDGES, 8),
+    "attention: edges, latent": _latent(_EDGES, 128),
+    "attention: latent, decode 16 x 4096": _latent([(1, 4096)] * 16, 16, max_sequences=64),
+    "attention: 7B, decode 64 x 4096": _attention([(1, 4096)] * 64, 64),
+    "attention: 7B, decode 2 x 16384": _attention([(1, 16384)] * 2, 2),
+    "attention: 7B, prefill 4 x 1024": _attention([(1024, 1024)] * 4, 4096),
+    "LoRA: 2 rows, rank 32": LoraCase([(1, 2, 3)], 2, 576, (576, 192, 192), rank=32),
+    "LoRA: 100 rows, rank 256": LoraCase([(3, 4, 1), (4, 90, 0)], 100, 1536, (256, 256), rank=256),
+    "LoRA: 300 rows, rank 128, an idle slot": LoraCase(
+        [(3, 70, 1), (70, 290, 0)], 300, rank=128, idle_slots=(1,)
+    ),
+    "LoRA: 7B QKV, decode, rank 16": _lora(_DECODE, 64, parts=(3584, 512, 512)),
+    "LoRA: 7B down, decode, rank 64": _lora(_DECODE, 64, in_features=18944, parts=(3584,), rank=64),
+    "LoRA: 7B gate and up, prefill, rank 16": _lora(_PREFILL, 4096, parts=(18944, 18944)),
+}
+JOB_7B = Job({**LAYER_7B, "vocab_size": 152064, "num_hidden_layers": 28}, 64, 512, 128, (0, 8, 32))
+TOY_JOB = Job({"num_hidden_layers": 2}, 2, 3, 2, (0, 2))
+
+
+def checks_of(part: str, *, toy: bool) -> dict[str, Check]:
+    job = TOY_JOB if toy else JOB_7B
+    if part == "throughput":
+        return {f"jaxmm: {job}": partial(time_jaxmm, job, "xla" if toy else "auto")}
+    if part == "peer":
+        return {f"transformers + PEFT: {job}": partial(time_peer, job, "cpu" if toy else "cuda")}
+    return {"ceilings": partial(measure_ceilings, toy=toy), **(_toy_checks() if toy else _gpu_checks())}
+
+
+def _gpu_checks() -> dict[str, Check]:
     tiny_vlm = Workload(vision=True, requests=8, prompt_tokens=40, new_tokens=8)
     large = Workload(config={**LAYER_7B, "vocab_size": 8192}, requests=32, prompt_tokens=128, new_tokens=32)
     return {
-        **{name: partial(check_kernel, case, interpret=False) for name, case in cases.items()},
+        **{name: partial(check_kernel, case, interpret=False) for name, case in CASES.items()},
         "tower: cuDNN attention, 4 x 1024": partial(check_tower_attention, (4, 1024, 12, 64), "cudnn"),
         "engine: tiny vision-language model": partial(check_engine, tiny_vlm, "pallas"),
         "engine: two 7B layers, 32 x (128 + 32)": partial(check_engine, large, "pallas"),
     }
 
 
-def toy_checks() -> dict[str, Check]:
+def _toy_checks() -> dict[str, Check]:
     attention = AttentionCase([(1, 70), (5, 5)], 8, kv_heads=1, max_sequences=2)
     config = {"num_hidden_layers": 1, "num_key_value_heads": 1}
     workload = Workload(

@@ -26,6 +26,7 @@ class Workload:
     new_tokens: int
     step_tokens: int | None = None
     vision: bool = False
+    adapters: bool = True
     config: dict[str, Any] = dataclasses.field(default_factory=dict)  # the decoder's
     targets: str = ""  # the adapters' layers, as a pattern; by default all
 
@@ -40,7 +41,7 @@ class Workload:
 
     def make_requests(self) -> list[Request]:
         rng = np.random.default_rng(0)
-        adapters = [*ADAPTER_RANKS, "base"]
+        adapters = [*ADAPTER_RANKS, "base"] if self.adapters else ["base"]
         requests = []
         for index in range(self.requests):
             adapter = adapters[index % len(adapters)]
@@ -55,7 +56,7 @@ class Workload:
     def open_engine(self, folder: Path, dtype: str, kernels: str) -> Engine:
         return Engine(
             folder / "model",
-            adapters={name: folder / name for name in ADAPTER_RANKS},
+            adapters={name: folder / name for name in ADAPTER_RANKS if self.adapters},
             dtype=dtype,
             kernels=kernels,
             max_num_seqs=self.requests,

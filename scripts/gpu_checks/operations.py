@@ -1,10 +1,12 @@
 """Single operations against float64, timed beside plain XLA."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +15,13 @@ import numpy as np
 from gpu_checks.cases import TOLERANCE, AttentionCase, LoraCase, row_error
 from gpu_checks.supervisor import Outcome
 from jaxmm.layers.vit import TowerAttention, full_attention
+from jaxmm.runtime.kernels import backend_for
+from pallas_kernels import Backend
+
+Case = AttentionCase | LoraCase
 
 TIMED_SECONDS = 0.2
+CHAINED_CALLS = 16
 
 
 def verdict(error: float, limit: float) -> Outcome:
@@ -38,18 +45,64 @@ def _milliseconds(call: Callable[[], jax.Array]) -> float:
     return 1000 * (once if once > TIMED_SECONDS else seconds_each(min(100, int(TIMED_SECONDS / once))))
 
 
-def check_kernel(case: AttentionCase | LoraCase, *, interpret: bool) -> Outcome:
-    from pallas_kernels.interpreter import interpret_kernels  # an old JAX fails this check, not the script
+def kernel_context(interpret: bool) -> tuple[Backend, contextlib.AbstractContextManager[None]]:
+    """This machine's back end, and the context in which to call it."""
+    if interpret:
+        from pallas_kernels.interpreter import interpret_kernels  # an old JAX fails a check, not the script
 
+        return "hopper", interpret_kernels()
+    device = jax.local_devices()[0]
+    if (backend := backend_for(device)) == "xla":
+        raise RuntimeError(f"there are no kernels for {device.device_kind}")
+    return backend, contextlib.nullcontext()
+
+
+def time_case(case: Case, operands: Any, backend: Backend, *, interpret: bool) -> float:
+    """Milliseconds for one call of a chain in one program. Like layers, calls share plan and dispatch."""
+    if interpret:
+        return _milliseconds(partial(case.run, *operands, backend=backend))
+
+    @jax.jit
+    def chain(first: jax.Array, *others: Any) -> jax.Array:
+        for _ in range(CHAINED_CALLS):
+            output = case.run(first, *others, backend=backend)
+            first = jax.lax.dynamic_update_slice(first, output, (0,) * first.ndim)
+        return first
+
+    return _milliseconds(partial(chain, *operands)) / CHAINED_CALLS
+
+
+@functools.cache
+def ceilings(toy: bool) -> dict[str, float]:
+    """The card's copy bandwidth, counting bytes read and written, and its rate of bfloat16 products."""
+    side = 64 if toy else 8192
+    block, matrix = jnp.ones((8 * side, side), jnp.bfloat16), jnp.ones((side, side), jnp.bfloat16)
+    return {
+        "copy_gb_per_s": 2 * block.nbytes / _milliseconds(partial(jax.jit(jnp.negative), block)) / 1e6,
+        "tflop_per_s": 2 * side**3 / _milliseconds(partial(jax.jit(jnp.dot), matrix, matrix)) / 1e9,
+    }
+
+
+def measure_ceilings(*, toy: bool) -> Outcome:
+    found = ceilings(toy)
+    note = f"copies {found['copy_gb_per_s']:.0f} GB/s, multiplies {found['tflop_per_s']:.0f} TFLOP/s"
+    return {"status": "passed", "note": note, **found}
+
+
+def check_kernel(case: Case, *, interpret: bool) -> Outcome:
     operands = case.operands()
-    run = partial(case.run, *jax.device_put(operands))
-    with interpret_kernels() if interpret else contextlib.nullcontext():
-        output = np.asarray(run(backend="hopper"))
+    on_device = jax.device_put(operands)
+    backend, context = kernel_context(interpret)
+    with context:
+        output = np.asarray(case.run(*on_device, backend=backend))
         outcome = verdict(row_error(output, case.reference(*operands)), TOLERANCE[case.dtype])
-        outcome["ms"] = _milliseconds(partial(run, backend="hopper"))
-        if np.asarray(run(backend="hopper")).tobytes() != output.tobytes():
+        outcome["ms"] = time_case(case, on_device, backend, interpret=interpret)
+        if np.asarray(case.run(*on_device, backend=backend)).tobytes() != output.tobytes():
             outcome |= {"status": "failed", "note": "two runs differ, which points to a race"}
-    return outcome | {"xla_ms": _milliseconds(partial(run, backend="xla"))}
+    return outcome | {
+        "xla_ms": time_case(case, on_device, "xla", interpret=interpret),
+        "bandwidth_share": case.least_bytes / outcome["ms"] / 1e6 / ceilings(interpret)["copy_gb_per_s"],
+    }
 
 
 def check_tower_attention(shape: tuple[int, int, int, int], implementation: TowerAttention) -> Outcome:

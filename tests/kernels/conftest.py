@@ -6,12 +6,12 @@ import pytest
 from tests.kernels.harness import NEEDS_KERNELS, interpreted
 
 
-@pytest.fixture(params=["xla", pytest.param("hopper", marks=NEEDS_KERNELS)])
+@pytest.fixture(params=["xla", *(pytest.param(name, marks=NEEDS_KERNELS) for name in ("hopper", "ampere"))])
 def run(request):
-    """Runs a case's operands through the entry points, on each backend in turn."""
+    """Runs a case's operands through the entry points, on each back end in turn."""
 
     def run(case, operands):
-        with interpreted() if request.param == "hopper" else contextlib.nullcontext():
+        with contextlib.nullcontext() if request.param == "xla" else interpreted(request.param):
             return np.asarray(case.run(*operands, backend=request.param))
 
     return run

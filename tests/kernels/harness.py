@@ -1,5 +1,6 @@
-"""Interprets and compiles the Hopper kernels with no GPU. All use of JAX's internals is in this file."""
+"""Interprets and compiles the kernels with no GPU. All use of JAX's internals is in this file."""
 
+import collections
 import contextlib
 import io
 import os
@@ -11,28 +12,41 @@ from typing import NamedTuple
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 from jax.experimental import io_callback
 
 HAS_KERNELS = jax.__version_info__ >= (0, 11, 2)
 
-H100 = """
-gpu_device_info {
-  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+SHARED_MEMORY = {80: 166912, 86: 101376, 89: 101376, 90: 232448}  # the most for a block, by architecture
+TARGET = """
+gpu_device_info {{
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 1536
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared} shared_memory_per_core: {shared}
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.9
   memory_bandwidth: 3000000000000 l2_cache_size: 52428800 device_memory_size: 80000000000
-  cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
-}
-platform_name: "CUDA" dnn_version_info { major: 9 minor: 12 } device_description_str: "NVIDIA H100"
+  cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
+}}
+platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 12 }} device_description_str: "NVIDIA GPU"
 """
 
 NEEDS_KERNELS = [
     pytest.mark.kernels,
     pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2 or newer"),
 ]
+# Each new shape takes seconds to compile, so most of them run only on request.
+ON_REQUEST = pytest.mark.skipif(
+    not os.environ.get("JAXMM_ALL_KERNEL_SHAPES"), reason="set JAXMM_ALL_KERNEL_SHAPES=1 to run"
+)
+
+
+def parameters(always, on_request):
+    return [
+        *(pytest.param(case, id=name) for name, case in always.items()),
+        *(pytest.param(case, id=name, marks=ON_REQUEST) for name, case in on_request.items()),
+    ]
 
 
 @contextlib.contextmanager
@@ -51,11 +65,73 @@ def no_races():
     assert "RACE DETECTED" not in printed.getvalue(), printed.getvalue()
 
 
+_copies_in_flight = collections.deque()
+
+
 @contextlib.contextmanager
-def interpreted():
+def _with_cp_async():
+    """Teach the interpreter Ampere's copies at their slowest: the target holds NaN until a wait covers it."""
+    from jax._src import callback
+    from jax._src.pallas.mosaic_gpu import primitives
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
+
+    interpreter = jaxpr_interpret.JaxprInterpreter
+    copy_with_barrier = interpreter._interpret_copy_gmem_to_smem_p
+
+    def start(token, place, source, destination):
+        _, data = gpu_callbacks._get(token, *place, *source)
+        gpu_callbacks._swap(token, *place, *destination, np.full_like(data, np.nan), None)
+        _copies_in_flight.append((*place, *destination, data))
+        return token
+
+    def finish(token, left):
+        while len(_copies_in_flight) > left:
+            gpu_callbacks._swap(token, *_copies_in_flight.popleft(), None)
+        return token
+
+    def copy(self, eqn, token, get_inputs):
+        if eqn.params["has_barrier"]:
+            return copy_with_barrier(self, eqn, token, get_inputs)
+        inputs = get_inputs()
+        trees = jax.tree_util.treedef_tuple(
+            [eqn.params[f"{end}_transforms_treedef"] for end in ("src", "dst")]
+        )
+        views = trees.unflatten(inputs[2:])
+        ends = [jaxpr_interpret.resolve_ref(eqn.invars[n].aval, inputs[n], views[n]) for n in (0, 1)]
+        place = (self.mesh_location, self.thread)
+        return callback.io_callback(start, gpu_callbacks.TOKEN_SHAPE_DTYPE, token, place, *ends), []
+
+    commit_smem = interpreter._interpret_commit_smem_p
+
+    def wait_or_commit(self, eqn, token, get_inputs):
+        if "n" not in eqn.params:
+            return commit_smem(self, eqn, token, get_inputs)
+        return callback.io_callback(finish, gpu_callbacks.TOKEN_SHAPE_DTYPE, token, eqn.params["n"]), []
+
+    # The interpreter has no case for this wait, so it travels as a fence with a count.
+    wait = primitives.commit_smem_p.bind
+    with (
+        mock.patch.object(interpreter, "_interpret_copy_gmem_to_smem_p", copy),
+        mock.patch.object(interpreter, "_interpret_commit_smem_p", wait_or_commit),
+        mock.patch.object(primitives.wait_gmem_to_smem_p, "bind", wait),
+        mock.patch.object(
+            primitives.commit_smem_p, "abstract_eval", primitives.wait_gmem_to_smem_p.abstract_eval
+        ),
+    ):
+        _copies_in_flight.clear()
+        yield
+    assert not _copies_in_flight, "a copy was never waited for"
+
+
+@contextlib.contextmanager
+def interpreted(backend="hopper"):
     from pallas_kernels.interpreter import interpret_kernels
 
-    with no_races(), interpret_kernels():
+    with (
+        _with_cp_async() if backend == "ampere" else contextlib.nullcontext(),
+        no_races(),
+        interpret_kernels(),
+    ):
         yield
 
 
@@ -76,10 +152,41 @@ def recorded_kernels():
         yield names
 
 
+def bytes_moved(case, backend):
+    """Interpret a case, and count the bytes of floats that its kernels read and write in global memory."""
+    from jax._src.pallas.mosaic_gpu import core
+    from jax._src.pallas.mosaic_gpu.interpret import shared_memory
+
+    memory, sizes = shared_memory.GPUSharedMemory, []
+    global_memory = shared_memory.get_memory_space_idx(core.MemorySpace.GMEM)
+
+    def counting(name):
+        method = getattr(memory, name)
+
+        def counted(self, key, access, thread_or_value, *args, **options):
+            result = method(self, key, access, thread_or_value, *args, **options)
+            if key.memory_space_id == global_memory and thread_or_value is not None:  # else the host reads
+                data = result[0] if name == "get_buffer_content" else thread_or_value
+                sizes.append(0 if data.dtype == np.int32 else data.nbytes)
+            return result
+
+        return mock.patch.object(memory, name, counted)
+
+    with (
+        counting("get_buffer_content"),
+        counting("store_buffer_content"),
+        counting("swap_buffer_content"),
+        interpreted(backend),
+    ):
+        case.run(*case.operands(), backend=backend).block_until_ready()
+    return sum(sizes)
+
+
 class KernelReport(NamedTuple):
     name: str
     registers: int
     spilled_bytes: int
+    shared_bytes: int
 
 
 @contextlib.contextmanager
@@ -107,27 +214,75 @@ def _without_compilation_cache():
             compilation_cache.reset_cache()
 
 
-def compile_for_sm90(function, *args, **static):
-    """Compile for an H100 from the arguments' shapes. Returns the executable and ptxas' reports."""
+@contextlib.contextmanager
+def absent_gpus(architecture, count):
+    """Yield GPUs that are not there. Unless it is told, Mosaic assumes Hopper and its shared memory."""
     from jax.experimental import topologies
+    from jax.experimental.mosaic.gpu import utils
+    from jax.experimental.mosaic.gpu.core import artificial_shared_memory_limit
 
     if sys.platform != "linux":
         pytest.skip("JAX's CUDA compiler exists only for Linux")
-    topology = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
-    sharding = jax.sharding.make_single_device_sharding(topology.devices[0])
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
+    (major, minor), shared = divmod(architecture, 10), SHARED_MEMORY[architecture]
+    features = "feature_extension: ACCELERATED_FEATURES" if major == 9 else ""
+    config = TARGET.format(major=major, minor=minor, shared=shared, features=features)
+    topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology=f"1x1x{count}")
     with (
+        mock.patch.object(utils, "_infer_arch", lambda: (major, minor)),
+        artificial_shared_memory_limit(shared),
+    ):
+        yield topology.devices
+
+
+def lowering_of(function, *args):
+    """For `compile_for`: lowers a function from its arguments' shapes."""
+
+    def lower(devices):
+        sharding = jax.sharding.SingleDeviceSharding(*devices)
+        shapes = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args
+        )
+        return jax.jit(function).lower(*shapes)
+
+    return lower
+
+
+def compile_for(architecture, lower, devices=1):
+    """Compile `lower(devices=...)` for sm_80, 86, 89 or 90. Returns the executable and ptxas' reports.
+
+    Mosaic keeps the first architecture that it compiles for, so each needs a process of its own.
+    """
+    from jax.experimental.mosaic.gpu import dialect_lowering
+
+    shared_bytes, find_launch = collections.defaultdict(int), dialect_lowering._gpu_launch_op
+
+    def record_launch(module):
+        launch = find_launch(module)
+        name = launch.operation.parent.attributes["sym_name"].value.partition("_mosaic_gpu")[0]
+        size = launch.dynamicSharedMemorySize.owner.attributes["value"].value
+        shared_bytes[name] = max(shared_bytes[name], size)
+        return launch
+
+    with (
+        absent_gpus(architecture, devices) as gpus,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"),
         _without_compilation_cache(),  # a cached program would have no report
         tempfile.TemporaryFile("w+") as log,
     ):
-        lowered = (function if hasattr(function, "lower") else jax.jit(function)).lower(*shapes, **static)
+        with mock.patch.object(dialect_lowering, "_gpu_launch_op", record_launch):
+            lowered = lower(devices=gpus)
         with _redirect_native_output(log):
             compiled = lowered.compile()
         log.seek(0)
-        reports = re.findall(
-            r"properties for (\w+)_mosaic_gpu_kernel\s.*?(\d+) bytes spill stores.*?Used (\d+) registers",
+        found = re.findall(
+            r"'(\w+)_mosaic_gpu_kernel' for 'sm_(\d+).*?(\d+) bytes spill stores.*?Used (\d+) registers",
             log.read(),
             re.DOTALL,
         )
-    return compiled, [KernelReport(name, int(registers), int(spills)) for name, spills, registers in reports]
+    assert {int(each[1]) for each in found} <= {architecture}, (
+        "this process compiles for another architecture"
+    )
+    return compiled, [
+        KernelReport(name, int(registers), int(spills), shared_bytes[name])
+        for name, _, spills, registers in found
+    ]

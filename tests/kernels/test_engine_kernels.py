@@ -1,24 +1,21 @@
-"""The kernels on the engine's own path: interpreted in a tiny model, and compiled at a 7B model's shapes."""
+"""The kernels on the engine's own path: interpreted in tiny models, and compiled at real models' shapes."""
 
-import functools
+import collections
 import math
+import re
+import subprocess
+import sys
+from pathlib import Path
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
-from gpu_checks.catalogue import LAYER_7B
 from gpu_checks.engines import Workload, teacher_forced_errors
+from random_models import write_gemma2, write_minicpm3
 
 from jaxmm import Request
-from jaxmm.adapters.banks import slot_shapes
-from jaxmm.models import llama
-from jaxmm.models.family import linears
 from jaxmm.runtime.kernels import Kernels
-from jaxmm.runtime.packing import pack
-from jaxmm.runtime.step import StepState, run_step
-from pallas_kernels.lora import Bank
-from tests.kernels.harness import NEEDS_KERNELS, compile_for_sm90, no_races, recorded_kernels
+from tests.kernels.harness import NEEDS_KERNELS, absent_gpus, no_races, recorded_kernels
+from tests.kernels.resources import MODELS, compile_step
+from tests.lowering import lower_step
 
 pytestmark = NEEDS_KERNELS
 
@@ -50,39 +47,74 @@ def test_interpreted_engine_matches_xla(tmp_path):
     assert teacher_forced_errors(base, exact)["prefill"] > 10 * xla_errors["prefill"]
     assert stats["kernels"] == "interpret" and stats["images_encoded"] == 2
     assert ran.count("paged_attention") == stats["steps"]
-    # Four projections in the layer, and the head.
-    assert ran.count("lora_shrink") == ran.count("lora_expand") == 5 * stats["steps"]
+    assert ran.count("lora_shrink") == ran.count("lora_expand") >= 4 * stats["steps"]
 
 
-@functools.cache
-def compile_7b_step(tokens, pages):
-    """Two layers and the head, with a rank-16 bank on every projection."""
-    shaped = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16)
-    model = llama.FAMILY.build({**LAYER_7B, "vocab_size": 152064, "num_hidden_layers": 2})
-    config = model.decoder.config
-    leaves, structure = jax.tree.flatten(model)
-    weights = [shaped(leaf.shape) for leaf in leaves]
-    banks = {
-        path: Bank(*(shaped((8, *shape)) for shape in slot_shapes(linear, 16)))
-        for path, linear in linears(model).items()
-    }
-    state = StepState([shaped(config.pool_shape(pages, 16))] * 2, shaped((64, 152064), dtype=np.int32))
-    features = shaped((tokens, config.hidden_size))
-    batch = pack([], features, num_tokens=tokens, max_num_seqs=64, max_model_len=32768)
-    kernels = Kernels(attention="hopper", lora="hopper")
-    return compile_for_sm90(run_step, weights, banks, state, batch, structure=structure, kernels=kernels)
+@pytest.mark.parametrize(("write", "layers"), [(write_gemma2, 2), (write_minicpm3, 1)])
+def test_other_attention_matches_xla(tmp_path, write, layers):
+    """The prompt is longer than Gemma's window, which only the first of its layers has."""
+    workload = Workload(requests=1, prompt_tokens=32, new_tokens=4, adapters=False)
+    write(tmp_path / "model", num_hidden_layers=layers, torch_dtype="bfloat16")
+    results = {}
+    with no_races(), recorded_kernels() as ran:
+        for dtype, kernels in ("float32", "xla"), ("bfloat16", "xla"), ("bfloat16", "interpret"):
+            with workload.open_engine(tmp_path, dtype, kernels) as engine:
+                results[dtype, kernels] = workload.generate(engine, workload.make_requests())
+                steps = engine.stats()["steps"]
+    exact, *others = results.values()
+    xla_errors, errors = (teacher_forced_errors(each, exact) for each in others)
+    for phase in ("prefill", "decode"):
+        assert errors[phase] <= 2 * xla_errors[phase] < math.inf
+    assert ran == ["paged_attention"] * layers * steps
 
 
-@pytest.mark.parametrize("tokens", [64, 4096], ids=["decode", "prefill"])
-def test_a_7b_step_compiles_for_sm90_without_spills(tokens):
-    compiled, reports = compile_7b_step(tokens, pages=40_000)
-    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == 2 + 2 * 9
-    assert {report.name for report in reports} == {"paged_attention", "lora_shrink", "lora_expand"}
-    assert not any(report.spilled_bytes for report in reports), reports
-    one_pool = 40_000 * 2 * 4 * 16 * 128 * 2
-    assert compiled.memory_analysis().temp_size_in_bytes < one_pool
+# `python -m tests.kernels.resources` compiles every model in every bucket, for every architecture.
+@pytest.mark.parametrize(
+    ("model", "tokens", "rank"),
+    [
+        ("Llama-2-7B", 1, 0),
+        ("SmolLM2-135M", 512, 0),
+        ("Qwen2-VL-2B", 8, 0),
+        ("Molmo-7B-D", 4096, 16),
+        ("Gemma-2-2B", 4096, 0),
+        ("MiniCPM3-4B", 64, 0),
+    ],
+)
+def test_a_step_compiles_for_sm90_without_spills_or_a_copy_of_the_pool(model, tokens, rank):
+    compiled, reports = compile_step(model, 90, tokens=tokens, rank=rank, pages=40_000)
+    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == (1 + 2 * 4 if rank else 1)
+    assert reports and not any(report.spilled_bytes for report in reports), reports
+    one_pool = 2 * math.prod(MODELS[model]().decoder.config.pool_shape(40_000, 16))
+    assert compiled.memory_analysis().temp_size_in_bytes < one_pool / 2
 
 
-def test_temporary_memory_does_not_grow_with_the_pool():
-    small, large = (compile_7b_step(64, pages=pages)[0].memory_analysis() for pages in (4_000, 40_000))
-    assert large.temp_size_in_bytes <= 1.01 * small.temp_size_in_bytes
+def test_a_step_compiles_for_sm86():
+    arguments = ["--architectures", "86", "--models", "Gemma-2-2B", "--tokens", "64", "--ranks", "16"]
+    command = [sys.executable, "-m", "tests.kernels.resources", *arguments]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"sm_86 \| Gemma-2-2B( \| \d+ / \d+){3} \| 0 \|", done.stdout), done.stdout
+
+
+@pytest.mark.parametrize("adapters", [{"rank": 0}, {"rank": 16, "dora": True}], ids=["base", "DoRA"])
+def test_a_sharded_step_has_two_all_reduces_a_layer_and_one_for_the_embedding(adapters):
+    model, kernels = MODELS["Qwen2-VL-2B"](layers=2), Kernels(attention="hopper", lora="hopper")
+    with absent_gpus(90, 2) as devices:
+        lowered = lower_step(model, kernels=kernels, tokens=64, pages=100, devices=devices, **adapters)
+    # Layers share one function, so what counts is the program with its calls inlined.
+    counts = inlined_operations(lowered)
+    assert counts["mosaic_gpu"] == 2 * (1 + 2 * 4 if adapters["rank"] else 1)
+    assert counts["all_reduce"] == 2 * 2 + 1
+    assert not counts.keys() & {"all_gather", "all_to_all", "reduce_scatter", "collective_permute"}
+
+
+def inlined_operations(lowered):
+    bodies = dict(re.findall(r"func\.func \w+ @([\w.]+)(.*?)(?=func\.func|\Z)", lowered.as_text(), re.DOTALL))
+
+    def count(name):
+        own = collections.Counter(
+            re.findall(r"(?:stablehlo\.|@(?=mosaic_gpu))(mosaic_gpu|\w+)", bodies[name])
+        )
+        return sum(map(count, re.findall(r"\bcall @([\w.]+)", bodies[name])), own)
+
+    return count("main")

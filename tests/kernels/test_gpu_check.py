@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 from gpu_checks.supervisor import run_checks
+from gpu_checks.tuning import GROUPS, keep_fastest
 
+from pallas_kernels.block_sizes import TABLE
 from tests.kernels.harness import HAS_KERNELS
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
@@ -27,22 +29,48 @@ def run_script(folder, *arguments):
 def test_toy_run_prints_a_table_and_writes_json(tmp_path):
     done = run_script(tmp_path, "--toy")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "4 of 4 checks passed" in done.stdout and "RACE DETECTED" not in done.stdout
+    assert "5 of 5 checks passed" in done.stdout and "RACE DETECTED" not in done.stdout
     report = json.loads((tmp_path / "gpu_check.json").read_text())
     assert report["interpreted"] and report["machine"]["platform"] == "cpu"
     assert [check["name"] for check in report["checks"]] == [
+        "ceilings",
         "attention",
         "LoRA",
         "tower: XLA attention",
         "engine",
     ]
-    for check in report["checks"]:
+    assert report["checks"][0]["copy_gb_per_s"] > 0 and report["checks"][1]["bandwidth_share"] > 0
+    for check in report["checks"][1:]:
         assert 0 < check["error"] <= check["limit"] and check["ms"] > 0 and check["xla_ms"] > 0
 
 
 def test_without_a_gpu_it_says_so(tmp_path):
     done = run_script(tmp_path)
     assert done.returncode == 2 and "no CUDA GPU" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_tuning_keeps_the_fastest_sizes_that_passed_where_the_tables_own_were_timed(tmp_path):
+    file = tmp_path / "sizes.json"
+    row = {"tuned_on": None, "prefill_keys": 64, "prefill_stages": 2, "blocks_to_fill": 264}
+    file.write_text(json.dumps({"hopper": row, "ampere": row}))
+    outcomes = [
+        passes(ms=3.0, sizes={"prefill_keys": 64, "prefill_stages": 2}),
+        passes(ms=2.0, sizes={"prefill_keys": 128, "prefill_stages": 3}),
+        {"status": "failed", "ms": 1.0, "sizes": {"prefill_keys": 32, "prefill_stages": 2}},
+        passes(ms=1.0, sizes={"blocks_to_fill": 132}),
+        {"status": "not run"},
+    ]
+    assert "unchanged" in keep_fastest(outcomes[1:], "ampere", "RTX 3090", file)
+    keep_fastest(outcomes, "ampere", "RTX 3090", file)
+    tuned = row | {"tuned_on": "RTX 3090", "prefill_keys": 128, "prefill_stages": 3}
+    assert json.loads(file.read_text()) == {"hopper": row, "ampere": tuned}
+
+
+def test_the_tables_own_sizes_are_among_the_candidates():
+    for sizes in TABLE.values():
+        candidates = {key: values for group, _ in GROUPS for key, values in group.items()}
+        assert candidates.keys() == set(sizes._fields) - {"tuned_on"}
+        assert all(getattr(sizes, key) in values for key, values in candidates.items())
 
 
 def test_an_error_or_a_crash_does_not_stop_the_rest():

@@ -1,4 +1,4 @@
-"""Both versions of multi-LoRA against float64. Unused slots always hold NaN."""
+"""All versions of multi-LoRA against float64. Unused slots always hold NaN."""
 
 import functools
 
@@ -6,19 +6,35 @@ import numpy as np
 import pytest
 from gpu_checks.cases import TOLERANCE, LoraCase, row_error
 
-fused_case = functools.partial(LoraCase, rows=192, in_features=576, parts=(128, 64, 64))
+from tests.kernels.harness import parameters
+
+# Cases of one shape share a compiled program.
+decode = functools.partial(LoraCase, rows=40, in_features=384, parts=(128, 64, 64), max_segments=16)
+prefill = functools.partial(LoraCase, rows=320, in_features=64, parts=(96,), rank=32)
 
 CASES = {
-    "segments across tiles": fused_case([(1, 3, 2), (3, 140, 0), (150, 151, 1), (191, 192, 2)]),
-    "a tile of base rows": fused_case([(0, 64, 3), (128, 192, 1)]),
-    "the most items": fused_case([(24 * n + (n > 0), 24 * n + 24, n % 4) for n in range(8)]),
-    "no segment": fused_case([]),
+    "segments across tiles": decode([(1, 3, 2), (3, 30, 0), (35, 36, 1), (39, 40, 2)]),
+    "an adapter per row": decode([(n, n + 1, n % 4) for n in range(16)], idle_slots=(2,)),
+    "a tile of an idle adapter": decode([(0, 17, 3), (17, 33, 1)], idle_slots=(3,)),
+    "no segment": decode([]),
+    "prefill: a tile of base rows": prefill([(0, 64, 3), (128, 300, 1), (300, 301, 2)], idle_slots=(2,)),
+    "prefill: the most items": prefill([(40 * n + (n > 0), 40 * n + 40, n % 4) for n in range(8)]),
+}
+MORE_SHAPES = {
     "one row": LoraCase([(0, 1, 3)], rows=1, in_features=1536, rank=32),
-    "an adapter per row": LoraCase(
-        [(n, n + 1, n % 3) for n in range(8)], rows=8, parts=(64, 64, 64), rank=64
+    "narrow widths": LoraCase([(0, 9, 0), (9, 12, 2)], rows=16, in_features=96, parts=(288,)),
+    "narrow widths in prefill": LoraCase(
+        [(0, 9, 0), (250, 300, 2)], rows=300, in_features=96, parts=(32, 64)
     ),
-    "rows that fill no tile": LoraCase([(60, 100, 1)], rows=100, parts=(256, 128), rank=128),
-    "the largest rank": LoraCase([(0, 9, 0), (9, 12, 2), (13, 16, 1)], rows=16, in_features=64, rank=256),
+    "many steps": LoraCase([(0, 9, 0), (9, 12, 2)], rows=16, in_features=64 * 37),
+    "many steps in prefill": LoraCase([(0, 9, 0), (250, 300, 2)], rows=300, in_features=64 * 37),
+    **{
+        f"{rows} rows, rank {rank}": LoraCase(
+            [(0, 9, 0), (9, 12, 2), (rows - 3, rows, 1)], rows, parts=(128, 64, 64), rank=rank
+        )
+        for rows in (20, 260)
+        for rank in (16, 32, 64, 128, 256)
+    },
 }
 
 
@@ -26,7 +42,7 @@ def base_rows(case):
     return [row for row in range(case.rows) if not any(start <= row < end for start, end, _ in case.segments)]
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.parametrize("case", parameters(CASES, MORE_SHAPES))
 def test_matches_float64_and_leaves_base_rows_alone(run, case):
     operands = case.operands()
     output = run(case, operands)
@@ -37,15 +53,15 @@ def test_matches_float64_and_leaves_base_rows_alone(run, case):
 def test_random_segments(run):
     rng = np.random.default_rng(0)
     for _ in range(2):
-        edges = np.sort(rng.choice(193, 9, replace=False))
-        case = fused_case([(edges[n], edges[n + 1], rng.integers(4)) for n in range(8) if rng.random() < 0.7])
+        edges = np.sort(rng.choice(41, 9, replace=False))
+        case = decode([(edges[n], edges[n + 1], rng.integers(4)) for n in range(8) if rng.random() < 0.7])
         operands = case.operands()
         assert row_error(run(case, operands), case.reference(*operands)) <= TOLERANCE["bfloat16"], case
 
 
 @pytest.mark.parametrize("broken", ["a", "b", "x"])
 def test_overflow_stays_in_its_own_rows(run, broken):
-    case = fused_case([(0, 5, 0), (5, 7, 1), (9, 70, 2)])
+    case = decode([(0, 5, 0), (5, 7, 1), (9, 20, 2)])
     y, x, bank, segments = operands = case.operands()
     clean = run(case, operands)
     {"a": bank.a[1], "b": bank.b[1], "x": x[5:7]}[broken][...] = np.inf

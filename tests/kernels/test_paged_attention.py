@@ -1,25 +1,52 @@
-"""Both versions of paged attention against float64. Unused pool places and query rows always hold NaN."""
+"""All versions of paged attention against float64. Unused pool places and query rows always hold NaN."""
+
+import dataclasses
+import functools
 
 import numpy as np
 import pytest
 from gpu_checks.cases import TOLERANCE, AttentionCase, row_error
 
+from tests.kernels.harness import parameters
+
+# Cases of one shape share a compiled program.
+prefill = functools.partial(AttentionCase, tokens=64)
+decode = functools.partial(AttentionCase, tokens=8, kv_heads=1, group_size=7, soft_cap=3.0, window=600)
+latent = functools.partial(AttentionCase, kv_heads=1, group_size=40, head_dim=288, value_dim=256)
+gemma = functools.partial(AttentionCase, kv_heads=1, group_size=2, head_dim=256, soft_cap=3.0, window=40)
+MIXED = [(1, 150), (30, 147), (1, 1), (25, 25)]
+BOUNDARIES = [(1, n) for n in (15, 16, 17, 63, 64, 65, 128, 129)]
+
 CASES = {
-    "prefill and decode": AttentionCase([(1, 150), (30, 47), (1, 1), (25, 25)], tokens=64),
-    "page and block boundaries": AttentionCase(
-        [(1, n) for n in (15, 16, 17, 63, 64, 65, 128, 129)], tokens=64
-    ),
-    "a chunk that fills the bucket": AttentionCase([(64, 290)], tokens=64),
+    "prefill and decode": prefill(MIXED),
+    "page and block boundaries": prefill(BOUNDARIES),
+    "a chunk that fills the bucket": prefill([(64, 290)]),
+    "no sequence": prefill([]),
+    "decode: page and block boundaries": decode(BOUNDARIES),
+    "decode: splits, and the window's edge": decode([(1, 512), (1, 600), (1, 601), (1, 1), (3, 1000)]),
+    "decode: no sequence": decode([]),
+    "latent, with splits": latent([(1, 530), (1, 1)], 2),
+}
+MORE_SHAPES = {
     "the most items": AttentionCase([(5, 9), (20, 20), (21, 70)], tokens=46, kv_heads=1, max_sequences=3),
-    "no sequence": AttentionCase([], tokens=64),
     "one token": AttentionCase([(1, 70)], tokens=1, kv_heads=1, group_size=4, head_dim=256),
     "no grouping": AttentionCase([(3, 3), (100, 110)], tokens=128, group_size=1, max_sequences=2),
     "groups of 7": AttentionCase([(1, 33), (9, 80), (1, 5), (5, 5)], tokens=16, group_size=7, head_dim=128),
     "groups of 8": AttentionCase([(1, 20), (1, 200)], tokens=2, group_size=8, max_sequences=2),
+    "groups of 12": AttentionCase([(1, 20), (1, 600), (2, 9)], tokens=4, group_size=12, head_dim=96),
+    "groups of 71": AttentionCase([(1, 20), (1, 70), (1, 9)], tokens=3, kv_heads=1, group_size=71),
+    "many splits": AttentionCase([(1, 4000), (1, 700), (2, 1025)], tokens=4, head_dim=128),
+    "a split that hides all keys from a row": AttentionCase([(64, 520)], 64, 1, 1, max_sequences=64),
+    "cap and window": gemma(MIXED, 64),
+    "a window of one": gemma(MIXED, 64, head_dim=64, window=1),
+    "latent prefill": latent([(1, 150), (20, 47), (1, 1)], 32),
+    "latent on two devices": latent([(1, 150), (2, 47), (1, 1)], 4, group_size=20),
+    "a small latent": latent(MIXED, 64, group_size=3, head_dim=128, value_dim=64),
+    **{f"head size {n}": prefill(MIXED, kv_heads=1, head_dim=n) for n in range(96, 257, 32)},
 }
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.parametrize("case", parameters(CASES, MORE_SHAPES))
 def test_matches_float64(run, case):
     operands = case.operands()
     assert row_error(run(case, operands), case.reference(*operands)) <= TOLERANCE["bfloat16"]
@@ -27,15 +54,16 @@ def test_matches_float64(run, case):
 
 def test_random_batches(run):
     rng = np.random.default_rng(0)
-    for _ in range(2):
-        ends = np.sort(rng.choice(np.arange(1, 65), rng.integers(1, 9), replace=False))
-        case = AttentionCase([(n, n + rng.integers(100)) for n in np.diff(ends, prepend=0)], tokens=64)
+    for shape, most_context in (prefill([]), 100), (decode([]), 700):
+        ends = np.sort(rng.choice(shape.tokens, rng.integers(2, 6), replace=False)) + 1
+        sequences = [(n, n + rng.integers(most_context)) for n in np.diff(ends, prepend=0)]
+        case = dataclasses.replace(shape, sequences=sequences)
         operands = case.operands()
         assert row_error(run(case, operands), case.reference(*operands)) <= TOLERANCE["bfloat16"], case
 
 
 def test_a_sequence_of_nan_leaves_its_neighbours_alone(run):
-    case = AttentionCase([(3, 20), (2, 40), (1, 7)], tokens=64)
+    case = prefill([(3, 20), (2, 40), (1, 7)])
     queries, pool, batch = case.operands()
     clean = run(case, (queries, pool, batch))
     queries[3:5] = pool[batch.page_table[1, :3]] = np.nan

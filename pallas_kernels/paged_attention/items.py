@@ -1,0 +1,114 @@
+"""How the attention kernel's work is cut up, and how its results are put together. Plain XLA.
+
+The queries of one KV head form a matrix with a row per (token, head of the group), so any group size
+fills a tile. A work item is one tile of those rows against one sequence. Rows of neighbouring sequences
+that fall into the tile are computed and never read. An item's keys may be split between blocks.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.block_sizes import BlockSizes
+from pallas_kernels.mosaic import FULL_ROWS, ROW_ALIGNMENT
+from pallas_kernels.paged_attention.batch import RaggedBatch
+from pallas_kernels.tiles import cut_into_tiles
+
+PAGE_SIZE = 16
+MAX_SPLITS = 64
+MIN_SPLIT_KEYS = 256  # fewer would not repay a split's own queries and output
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A step's work items. Row r of an item is at position (diagonal + r) // group_size."""
+
+    sequences: jax.Array  # [items]
+    row_groups: jax.Array  # [items] the first query row, over ROW_ALIGNMENT
+    diagonals: jax.Array  # [items]
+    first_positions: jax.Array  # [items] of the first row that counts
+    key_counts: jax.Array  # [items] the last row's position plus one; 0 in unused items
+    page_table: jax.Array  # [sequences, max_pages]
+    output_rows: jax.Array  # [tokens, group_size] item * tile_rows + row; -1 for tokens of no sequence
+    tile_rows: int = dataclasses.field(metadata={"static": True})
+    decoding: bool = dataclasses.field(metadata={"static": True})  # the bucket is small enough to be
+
+
+def plan(batch: RaggedBatch, *, num_tokens: int, group_size: int, sizes: BlockSizes) -> Plan:
+    token_starts, token_ends = batch.query_starts[:-1], batch.query_starts[1:]
+    # Tiles start as near to their sequence as a copy allows, so a decoding sequence is one item.
+    first_rows = token_starts * group_size // ROW_ALIGNMENT * ROW_ALIGNMENT
+    most_lead = ROW_ALIGNMENT - math.gcd(group_size, ROW_ALIGNMENT)
+    decoding = num_tokens <= max(len(token_starts), 16)
+    tile_rows = sizes.decode_rows if decoding else FULL_ROWS
+    while tile_rows < min(most_lead + group_size, FULL_ROWS):
+        tile_rows *= 2
+
+    lengths = jnp.where(token_ends > token_starts, token_ends * group_size - first_rows, 0)
+    slack = min(len(lengths), num_tokens) * (most_lead + tile_rows - 1)
+    max_items = min(
+        (num_tokens * group_size + slack) // tile_rows, num_tokens * -(-(most_lead + group_size) // tile_rows)
+    )
+    sequences, offsets, live_items = cut_into_tiles(lengths, tile_rows, max_items)
+
+    rows = first_rows[sequences] + offsets
+    shifts = (batch.kv_lengths - token_ends)[sequences]  # from a token's index to its position
+    diagonals = shifts * group_size + rows
+    key_counts = jnp.minimum((diagonals + tile_rows - 1) // group_size + 1, batch.kv_lengths[sequences])
+
+    item_counts = (lengths + tile_rows - 1) // tile_rows
+    first_items = jnp.cumsum(item_counts) - item_counts
+    tokens = jnp.arange(num_tokens, dtype=jnp.int32)
+    owners = jnp.searchsorted(token_ends[:-1], tokens, side="right", method="compare_all")
+    token_rows = (first_items * tile_rows - first_rows)[owners] + tokens * group_size
+    output_rows = token_rows[:, None] + jnp.arange(group_size, dtype=jnp.int32)
+    return Plan(
+        sequences=sequences,
+        row_groups=rows // ROW_ALIGNMENT,
+        diagonals=diagonals,
+        first_positions=shifts + jnp.maximum(rows // group_size, token_starts[sequences]),
+        key_counts=jnp.where(jnp.arange(max_items) < live_items, key_counts, 0),
+        page_table=batch.page_table,
+        output_rows=jnp.where(tokens[:, None] < token_ends[-1], output_rows, -1),
+        tile_rows=tile_rows,
+        decoding=decoding,
+    )
+
+
+def split_keys(plan: Plan, *, window: int | None, kv_heads: int, block_keys: int, blocks: int) -> jax.Array:
+    """Bounds [items, splits + 1] of the keys that each split attends to, so that about `blocks` blocks run.
+
+    An item's keys start at the first page in its window, and are split at whole blocks of `block_keys`.
+    It gets splits in proportion to its keys; its other splits are empty.
+    """
+    most_sequences = min(len(plan.output_rows), len(plan.page_table))
+    splits = min(max(2 * blocks // (most_sequences * kv_heads), 1), MAX_SPLITS) if plan.decoding else 1
+    splits = min(splits, max(plan.page_table.shape[1] * PAGE_SIZE // MIN_SPLIT_KEYS, 1))
+    ends = plan.key_counts
+    starts = jnp.zeros_like(ends) if window is None else jnp.clip(plan.first_positions - window + 1, 0, ends)
+    starts = starts // PAGE_SIZE * PAGE_SIZE
+    steps = (ends - starts + block_keys - 1) // block_keys
+    fair_share = jnp.maximum(steps.sum() * kv_heads // blocks, MIN_SPLIT_KEYS // block_keys)
+    counts = jnp.clip(steps // fair_share, 1, splits)
+    first_steps = steps[:, None] * jnp.arange(splits + 1) // counts[:, None]
+    return jnp.minimum(starts[:, None] + first_steps * block_keys, ends[:, None])
+
+
+def combine(plan: Plan, bounds: jax.Array, tiles: jax.Array, log_totals: jax.Array) -> jax.Array:
+    """Each token's output [tokens, kv_heads, group_size, width]: a weighted mean of its splits' outputs.
+
+    tiles: [kv_heads, splits, items * tile_rows, width]. log_totals, without the last axis, is log2 of each
+    row's sum of weights. Empty splits are unwritten. This is a plain sum, so its order is fixed.
+    """
+    rows = jnp.maximum(plan.output_rows, 0)
+    output = tiles[:, :, rows]
+    if tiles.shape[1] > 1:
+        written = jnp.moveaxis((jnp.diff(bounds) > 0)[rows // plan.tile_rows], -1, 0)
+        logs = jnp.where(written, log_totals[:, :, rows], -jnp.inf)
+        weights = jnp.exp2(logs - logs.max(axis=1, keepdims=True))
+        weights /= weights.sum(axis=1, keepdims=True)
+        output = jnp.where(written[..., None], output * weights[..., None], 0).sum(axis=1, keepdims=True)
+    return jnp.where(plan.output_rows[..., None] >= 0, output[:, 0], 0).swapaxes(0, 1)
