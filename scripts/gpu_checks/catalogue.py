@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
+from random_models import write_gemma2, write_minicpm3
 
 from gpu_checks.cases import AttentionCase, LoraCase
 from gpu_checks.engines import Workload, check_engine
@@ -73,11 +74,14 @@ def checks_of(part: str, *, toy: bool) -> dict[str, Check]:
 
 def _gpu_checks() -> dict[str, Check]:
     tiny_vlm = Workload(vision=True, requests=8, prompt_tokens=40, new_tokens=8)
+    tiny_text = partial(Workload, requests=8, prompt_tokens=40, new_tokens=8)
     large = Workload(config={**LAYER_7B, "vocab_size": 8192}, requests=32, prompt_tokens=128, new_tokens=32)
     return {
         **{name: partial(check_kernel, case, interpret=False) for name, case in CASES.items()},
         "tower: cuDNN attention, 4 x 1024": partial(check_tower_attention, (4, 1024, 12, 64), "cudnn"),
         "engine: tiny vision-language model": partial(check_engine, tiny_vlm, "pallas"),
+        "engine: tiny Gemma 2": partial(check_engine, tiny_text(write_text_model=write_gemma2), "pallas"),
+        "engine: tiny MiniCPM3": partial(check_engine, tiny_text(write_text_model=write_minicpm3), "pallas"),
         "engine: two 7B layers, 32 x (128 + 32)": partial(check_engine, large, "pallas"),
     }
 
@@ -86,7 +90,7 @@ def _toy_checks() -> dict[str, Check]:
     attention = AttentionCase([(1, 70), (5, 5)], 8, kv_heads=1, max_sequences=2)
     config = {"num_hidden_layers": 1, "num_key_value_heads": 1}
     workload = Workload(
-        config=config, targets="o_proj", requests=2, prompt_tokens=3, new_tokens=2, step_tokens=2
+        config=config, targets="o_proj", requests=2, prompt_tokens=3, new_tokens=2, step_tokens=4
     )
     return {
         "attention": partial(check_kernel, attention, interpret=True),

@@ -4,6 +4,7 @@ import dataclasses
 import logging.handlers
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ class Workload:
     step_tokens: int | None = None
     vision: bool = False
     adapters: bool = True
+    write_text_model: Callable[..., Path] = write_llama
     config: dict[str, Any] = dataclasses.field(default_factory=dict)  # the decoder's
     targets: str = ""  # the adapters' layers, as a pattern; by default all
 
@@ -35,8 +37,8 @@ class Workload:
         if self.vision:
             write_idefics3(model, text=config)
         else:
-            write_llama(model, **config)
-        for name, rank in ADAPTER_RANKS.items():
+            self.write_text_model(model, **config)
+        for name, rank in ADAPTER_RANKS.items() if self.adapters else ():
             write_adapter(folder / name, model, rank=rank, seed=rank, targets=self.targets)
 
     def make_requests(self) -> list[Request]:

@@ -50,12 +50,34 @@ def parameters(always, on_request):
 
 
 @contextlib.contextmanager
+def _quick_callbacks():
+    """The interpreter calls back for every access. Handing it NumPy arrays makes that six times cheaper."""
+    from jax._src import callback
+    from jax._src.pallas.mosaic_gpu.interpret import shared_memory
+
+    to_int = shared_memory._to_int
+
+    def call(*arguments, callback, **_):
+        return jax.tree.map(np.asarray, callback(*map(np.array, arguments)))
+
+    with (
+        mock.patch.object(callback, "io_callback_impl", call),
+        mock.patch.object(shared_memory, "_to_int", lambda x: int(x) if type(x) is np.ndarray else to_int(x)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def no_races():
     """Fail if a kernel interpreted inside races. Some JAX versions raise, and others only print."""
     from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 
     try:
-        with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings():
+        with (
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+            warnings.catch_warnings(),
+            _quick_callbacks(),
+        ):
             # Rows of a tile that are never read may multiply NaN.
             warnings.filterwarnings("ignore", "invalid value encountered in matmul")
             yield
@@ -147,7 +169,6 @@ def recorded_kernels():
         io_callback(lambda: names.append(mesh.kernel_name), None, ordered=True)
         return outputs
 
-    jax.clear_caches()
     with mock.patch.object(module, "interpret_pallas_call", record):
         yield names
 

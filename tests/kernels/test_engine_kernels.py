@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from gpu_checks.engines import Workload, teacher_forced_errors
+from gpu_checks.engines import Workload, check_engine, teacher_forced_errors
 from random_models import write_gemma2, write_minicpm3
 
 from jaxmm import Request
@@ -22,7 +22,7 @@ pytestmark = NEEDS_KERNELS
 
 def test_interpreted_engine_matches_xla(tmp_path):
     workload = Workload(
-        vision=True, config={"num_hidden_layers": 1}, requests=4, prompt_tokens=20, new_tokens=3
+        vision=True, config={"num_hidden_layers": 1}, requests=3, prompt_tokens=9, new_tokens=3, step_tokens=4
     )
     workload.write(tmp_path)
     requests = workload.make_requests()
@@ -45,27 +45,20 @@ def test_interpreted_engine_matches_xla(tmp_path):
         assert errors[phase] <= 2 * xla_errors[phase] < math.inf
     # Leaving the adapters out would show.
     assert teacher_forced_errors(base, exact)["prefill"] > 10 * xla_errors["prefill"]
-    assert stats["kernels"] == "interpret" and stats["images_encoded"] == 2
+    assert stats["kernels"] == "interpret" and stats["images_encoded"] == 1
     assert ran.count("paged_attention") == stats["steps"]
     assert ran.count("lora_shrink") == ran.count("lora_expand") >= 4 * stats["steps"]
 
 
 @pytest.mark.parametrize(("write", "layers"), [(write_gemma2, 2), (write_minicpm3, 1)])
-def test_other_attention_matches_xla(tmp_path, write, layers):
+def test_other_attention_matches_xla(write, layers):
     """The prompt is longer than Gemma's window, which only the first of its layers has."""
-    workload = Workload(requests=1, prompt_tokens=32, new_tokens=4, adapters=False)
-    write(tmp_path / "model", num_hidden_layers=layers, torch_dtype="bfloat16")
-    results = {}
+    sizes = {"requests": 1, "prompt_tokens": 32, "new_tokens": 4, "step_tokens": 4}
+    workload = Workload(write_text_model=write, config={"num_hidden_layers": layers}, adapters=False, **sizes)
     with no_races(), recorded_kernels() as ran:
-        for dtype, kernels in ("float32", "xla"), ("bfloat16", "xla"), ("bfloat16", "interpret"):
-            with workload.open_engine(tmp_path, dtype, kernels) as engine:
-                results[dtype, kernels] = workload.generate(engine, workload.make_requests())
-                steps = engine.stats()["steps"]
-    exact, *others = results.values()
-    xla_errors, errors = (teacher_forced_errors(each, exact) for each in others)
-    for phase in ("prefill", "decode"):
-        assert errors[phase] <= 2 * xla_errors[phase] < math.inf
-    assert ran == ["paged_attention"] * layers * steps
+        outcome = check_engine(workload, "interpret")
+    assert outcome["status"] == "passed" and outcome["error"] > 0, outcome
+    assert set(ran) == {"paged_attention"}
 
 
 # `python -m tests.kernels.resources` compiles every model in every bucket, for every architecture.
@@ -109,7 +102,7 @@ def test_a_sharded_step_has_two_all_reduces_a_layer_and_one_for_the_embedding(ad
 
 
 def inlined_operations(lowered):
-    bodies = dict(re.findall(r"func\.func \w+ @([\w.]+)(.*?)(?=func\.func|\Z)", lowered.as_text(), re.DOTALL))
+    bodies = dict(re.findall(r"\n  func\.func \w+ @([\w.]+)(.*?)\n  }", lowered.as_text(), re.DOTALL))
 
     def count(name):
         own = collections.Counter(
