@@ -1,5 +1,6 @@
 """JAX inference for vision-language and language models, with many LoRA adapters in one batch."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxmm.errors import AdapterError, CheckpointError, InputError, JaxmmError
@@ -7,6 +8,7 @@ from jaxmm.points import parse_points
 from jaxmm.request import Request, Result, SamplingParams
 
 if TYPE_CHECKING:
+    from jaxmm.batch import run_batch
     from jaxmm.engine import Engine
 
 __all__ = [
@@ -19,13 +21,12 @@ __all__ = [
     "Result",
     "SamplingParams",
     "parse_points",
+    "run_batch",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # Importing JAX takes a second, which `jaxmm --help` should not wait for.
-    if name == "Engine":
-        from jaxmm.engine import Engine
-
-        return Engine
+    if module := {"Engine": "engine", "run_batch": "batch"}.get(name):
+        return getattr(importlib.import_module(f"jaxmm.{module}"), name)
     raise AttributeError(f"module 'jaxmm' has no attribute {name!r}")

@@ -6,6 +6,8 @@ import pytest
 from hypothesis import settings
 from random_models import write_idefics3, write_llama
 
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # for tensor parallelism
+
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 

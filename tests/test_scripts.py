@@ -93,19 +93,29 @@ def test_a_missing_python_is_reported_and_fails_ci(ci, status, message):
 
 
 @pytest.mark.reference
-def test_the_benchmark_runs_and_refuses_a_wrong_answer(tiny_llama, tmp_path, capsys):
+def test_the_benchmark_runs_and_refuses_a_wrong_answer(tiny_llama, tmp_path, capsys, monkeypatch):
     pytest.importorskip("torch")
-    import bench_cpu
+    from benchmarks import workloads
+    from benchmarks.jobs import Job
 
-    workload = bench_cpu.Workload(
-        str(tiny_llama), num_requests=2, prompt_tokens=1, new_tokens=4, num_adapters=2
-    )
-    job = bench_cpu.Job(workload, tmp_path)
-    bench_cpu.compare_with_peer(job, repeats=1)
-    assert "times as fast" in capsys.readouterr().out
+    class InProcess(workloads.Worker):
+        def __init__(self, kind, job):
+            self.side = kind(job)
 
-    peer, prompts = bench_cpu.Peer(job), job.new_prompts()
-    right = peer.generate(prompts, workload.new_tokens)
+        def timed(self, method, *arguments):
+            return 1, (1, 1) if method == "ceilings" else getattr(self.side, method)(*arguments)
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(workloads, "Worker", InProcess)
+    monkeypatch.setattr(workloads, "xla_ceilings", lambda: (1, 1))
+    job = Job(str(tiny_llama), requests=2, prompt_tokens=2, new_tokens=4, num_adapters=2).write(tmp_path)
+    workloads.against_peer(job, 1, tmp_path)
+    assert capsys.readouterr().out.count("times jaxmm's") == 3
+
+    peer, items = InProcess(workloads.Peer, job), job.items(0)
+    right = peer.call("run", items)
     wrong = [right[0], [*right[1][:-1], right[1][-1] ^ 1]]
     with pytest.raises(SystemExit, match="in request 1, jaxmm chose"):
-        bench_cpu.check_answers(job, peer, prompts, wrong, right)
+        workloads.check_outputs(peer, items, wrong, right)

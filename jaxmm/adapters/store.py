@@ -53,8 +53,8 @@ class AdapterStore:
             != needs.embedding_rows
         ):
             raise AdapterError(
-                f"its embedding has {needs.embedding_rows} rows and its head {needs.vocab_size}, so it lacks one "
-                "of the resized matrices. Name both in modules_to_save, or save it with save_embedding_layers=True."
+                f"its embedding has {needs.embedding_rows} rows and its head {needs.vocab_size}, so it lacks "
+                "one of the two. Name both in modules_to_save, or save it with save_embedding_layers=True."
             )
         if needs not in self._known_needs:  # One copy serves the many adapters that are alike.
             self._known_needs = [needs, *self._known_needs[:15]]

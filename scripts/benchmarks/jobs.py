@@ -1,0 +1,70 @@
+"""What is timed: a model, random adapters, and inputs that are new in every round so that no cache hits."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from random_models import write_adapter
+
+from jaxmm.checkpoints import locate
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PICTURE = Path(__file__).parents[1] / "demo_files" / "cat.jpg"
+QUESTIONS = [
+    "Describe the image.",
+    "What colours do you see?",
+    "Is there an animal?",
+    "Where was this taken?",
+]
+IMAGE_SETTINGS = {"do_image_splitting": False}
+RANK = 16
+
+
+@dataclass(frozen=True)
+class Item:
+    """Token ids, or a question about a picture."""
+
+    prompt: Any
+    picture: Image.Image | None = None
+    adapter: str = "base"
+
+
+@dataclass
+class Job:
+    """Requests take turns over the adapters, which cover the decoder's linear layers but the head."""
+
+    model: str
+    requests: int
+    new_tokens: int  # 0 asks for embeddings
+    prompt_tokens: int = 0
+    pictures: int = 0
+    num_adapters: int = 0
+    adapters: dict[str, Path] = field(default_factory=dict)
+
+    def write(self, scratch: Path) -> "Job":
+        self.folder = locate(self.model)
+        self.config = json.loads((self.folder / "config.json").read_text(encoding="utf-8"))
+        targets = "text_model" if self.pictures else "^model"
+        for seed in range(self.num_adapters):
+            folder = scratch / f"{self.folder.name}-{seed}"
+            if not folder.exists():
+                write_adapter(folder, self.folder, rank=RANK, targets=targets, seed=seed)
+            self.adapters[f"adapter{seed}"] = folder
+        return self
+
+    def items(self, round_number: int) -> list[Item]:
+        rng, names = np.random.default_rng(round_number), list(self.adapters) or ["base"]
+        if not self.pictures:
+            # Special tokens come first in the vocabulary.
+            prompts = rng.integers(
+                64, self.config["vocab_size"], (self.requests, self.prompt_tokens)
+            ).tolist()
+            return [Item(prompt, adapter=names[index % len(names)]) for index, prompt in enumerate(prompts)]
+        with Image.open(PICTURE) as photograph:
+            pictures = [photograph.convert("RGB").rotate(rng.uniform(-30, 30)) for _ in range(self.pictures)]
+        each = range(self.requests // self.pictures)
+        return [Item(QUESTIONS[n], picture, names[n % len(names)]) for picture in pictures for n in each]

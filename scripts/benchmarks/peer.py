@@ -1,0 +1,103 @@
+"""The peer, transformers + PEFT, and the ceilings of this machine as torch reaches them."""
+
+import time
+from typing import Any
+
+import peft
+import torch
+import transformers
+
+from benchmarks.jobs import IMAGE_SETTINGS, Item, Job
+from benchmarks.sides import peak_bytes
+
+
+class Peer:
+    def __init__(self, job: Job) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self._job = job
+        auto: Any = (
+            transformers.AutoModelForImageTextToText if job.pictures else transformers.AutoModelForCausalLM
+        )
+        self._model = auto.from_pretrained(job.folder, dtype=torch.float32)
+        self._model.generation_config = transformers.GenerationConfig(pad_token_id=0)  # greedy, no stop token
+        self._model.config.eos_token_id = self._model.config.get_text_config().eos_token_id = None
+        if job.pictures:
+            self._processor = transformers.Idefics3Processor.from_pretrained(job.folder, backend="pil")
+            self._processor.tokenizer.padding_side = "left"
+        for name, folder in job.adapters.items():
+            if isinstance(self._model, peft.PeftModel):
+                self._model.load_adapter(folder, name)
+            else:
+                self._model = peft.PeftModel.from_pretrained(self._model, folder, name)
+        self._model.eval()
+
+    def run(self, items: list[Item]) -> list[Any]:
+        """As one batch of mixed adapters."""
+        return self._run(
+            items, {"adapter_names": [item.adapter for item in items]} if self._job.adapters else {}
+        )
+
+    def run_grouped(self, items: list[Item]) -> list[Any]:
+        """As one batch for each adapter."""
+        outputs: dict[int, Any] = {}
+        for name in self._job.adapters:
+            self._model.set_adapter(name)
+            indices = [index for index, item in enumerate(items) if item.adapter == name]
+            outputs |= zip(indices, self._run([items[index] for index in indices], {}), strict=True)
+        return [outputs[index] for index in range(len(items))]
+
+    @torch.no_grad()
+    def shortfall(self, item: Item, answer: list[int]) -> float:
+        """The most that a token of `answer` lies below the likeliest one in its place, in log-probability."""
+        inputs = self._inputs([item])
+        inputs["input_ids"] = torch.cat(
+            [inputs["input_ids"], torch.tensor([answer[:-1]], dtype=torch.long)], 1
+        )
+        del inputs["attention_mask"]
+        if self._job.adapters:
+            self._model.set_adapter(item.adapter)
+        logits = self._model(**inputs, logits_to_keep=len(answer)).logits[0]
+        return float((logits.amax(dim=1) - logits[range(len(answer)), answer]).max())
+
+    def prompt_lengths(self, items: list[Item]) -> list[int]:
+        return self._inputs(items)["attention_mask"].sum(dim=1).tolist()
+
+    def ceilings(self) -> tuple[float, float]:
+        """The best operations a second in a large float32 product, and bytes a second in reading 512 MiB."""
+
+        def best_seconds(left: torch.Tensor, right: torch.Tensor) -> float:
+            times = []
+            for _ in range(8):
+                start = time.perf_counter()
+                left @ right
+                times.append(time.perf_counter() - start)
+            return min(times)
+
+        square, large = torch.ones(2048, 2048), torch.ones(2**17, 2**10)
+        return 2 * 2048**3 / best_seconds(square, square), large.nbytes / best_seconds(large, large[0])
+
+    def peak_bytes(self) -> int:
+        return peak_bytes()
+
+    def _inputs(self, items: list[Item]) -> dict[str, Any]:
+        if not self._job.pictures:
+            input_ids = torch.tensor([item.prompt for item in items])
+            return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+        turns = [
+            [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": item.prompt}]}]
+            for item in items
+        ]
+        texts = self._processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        options: dict[str, Any] = {"padding": True, "add_special_tokens": False, "return_tensors": "pt"}
+        images: Any = [[item.picture] for item in items]
+        return dict(self._processor(text=texts, images=images, **options, **IMAGE_SETTINGS))
+
+    @torch.no_grad()
+    def _run(self, items: list[Item], routing: dict[str, Any]) -> list[Any]:
+        inputs = self._inputs(items)
+        if not self._job.new_tokens:
+            last = self._model.model(**inputs, use_cache=False).last_hidden_state[:, -1]
+            return list(torch.nn.functional.normalize(last, dim=1).numpy())
+        output = self._model.generate(**inputs, max_new_tokens=self._job.new_tokens, **routing)
+        return output[:, inputs["input_ids"].shape[1] :].tolist()

@@ -1,0 +1,88 @@
+"""The engines that are compared. Each lives in a process of its own, whose peak memory is then its own."""
+
+import multiprocessing
+import re
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks.jobs import IMAGE_SETTINGS, Item, Job
+
+_side: Any = None
+
+
+def require(condition: bool, failure: str) -> None:
+    if not condition:
+        raise SystemExit(f"The benchmark is invalid: {failure}.")
+
+
+def peak_bytes(process: int | str = "self") -> int:
+    """Linux's high-water mark of resident memory; 0 elsewhere."""
+    status = Path(f"/proc/{process}/status")
+    found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text() if status.exists() else "")
+    return int(found[1]) * 1024 if found else 0
+
+
+class Jaxmm:
+    def __init__(self, job: Job, **options: Any) -> None:
+        from jaxmm import Engine
+
+        settings = IMAGE_SETTINGS if job.pictures else None
+        options = {"adapters": job.adapters, "max_loras": max(8, len(job.adapters)), **options}
+        self.job, self.engine = (
+            job,
+            Engine(job.folder, dtype="float32", mm_processor_kwargs=settings, **options),
+        )
+
+    def run(self, items: list[Item]) -> list[Any]:
+        from jaxmm import Request, SamplingParams
+
+        requests = [Request(item.prompt, images=item.picture, adapter=item.adapter) for item in items]
+        params = SamplingParams(max_tokens=self.job.new_tokens or None, ignore_eos=True)
+        if self.job.new_tokens:
+            results = self.engine.generate(requests, params, progress=False)
+        else:
+            results = self.engine.embed(requests, progress=False)
+        require(not any(result.cached_tokens for result in results), "the prefix cache was hit")
+        require(all(len(result.token_ids) == self.job.new_tokens for result in results), "an answer is short")
+        require(not self.engine.stats()["preemptions"], "the pool is too small")
+        return [result.token_ids or result.embedding for result in results]
+
+    def host_seconds_per_step(self, items: list[Item]) -> float:
+        """This thread's processor time over a whole call, which leaves out its waits for the device."""
+        steps, start = self.engine.stats()["steps"], time.thread_time()
+        self.run(items)
+        return (time.thread_time() - start) / (self.engine.stats()["steps"] - steps)
+
+    def stats(self) -> dict[str, Any]:
+        return self.engine.stats()
+
+    def peak_bytes(self) -> int:
+        return peak_bytes()
+
+
+def _start(kind: Any, job: Job, options: dict[str, Any]) -> None:
+    global _side
+    _side = kind(job, **options)
+
+
+def _call(method: str, arguments: tuple[Any, ...]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = getattr(_side, method)(*arguments)
+    return time.perf_counter() - start, result
+
+
+class Worker:
+    def __init__(self, kind: Any, job: Job, **options: Any) -> None:
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._process.submit(_start, kind, job, options).result()
+
+    def timed(self, method: str, *arguments: Any) -> tuple[float, Any]:
+        return self._process.submit(_call, method, arguments).result()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return self.timed(method, *arguments)[1]
+
+    def close(self) -> None:
+        self._process.shutdown()

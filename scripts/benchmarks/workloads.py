@@ -1,0 +1,191 @@
+"""The measurements. Sides take turns on the same inputs, and medians are reported."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from benchmarks.floor import floor_seconds, xla_ceilings
+from benchmarks.jobs import PICTURE, Item, Job
+from benchmarks.llama_server import LlamaServer
+from benchmarks.peer import Peer
+from benchmarks.sides import Jaxmm, Worker, require
+
+NEAR_TIE = 2e-3  # in log-probability; below this, rounding may choose either token
+WARM_UP = 1000  # the round whose inputs warm a side
+
+
+def check_outputs(peer: Any, items: list[Item], ours: list[Any], theirs: list[Any]) -> None:
+    for index, (item, our, their) in enumerate(zip(items, ours, theirs, strict=True)):
+        if isinstance(our, np.ndarray):
+            require(our @ their > 0.9999, f"the embeddings of request {index} differ")
+        elif our != their:
+            # After a near-tie the two answers part for good, so the peer scores each token by token.
+            for side, answer in (("jaxmm", our), ("the peer", their)):
+                gap = peer.call("shortfall", item, answer)
+                require(gap <= NEAR_TIE, f"in request {index}, {side} chose a token {gap:.3g} too low")
+
+
+def against_peer(job: Job, repeats: int, scratch: Path, *, with_llama: bool = False) -> None:
+    with ExitStack() as stack:
+        peer, jaxmm = (stack.enter_context(closing(Worker(kind, job))) for kind in (Peer, Jaxmm))
+        ways = {"jaxmm": (jaxmm, "run"), "transformers + PEFT, one batch": (peer, "run")}
+        if job.adapters:
+            ways["transformers + PEFT, grouped"] = (peer, "run_grouped")
+        jaxmm.call("run", job.items(WARM_UP))
+        peer.call("run", job.items(WARM_UP)[:1])
+        times: dict[str, list[float]] = {name: [] for name in ways}
+        for number in range(repeats):
+            items, outputs = job.items(number), {}
+            for name, (worker, method) in ways.items():
+                seconds, outputs[name] = worker.timed(method, items)
+                times[name].append(seconds)
+            for name in list(ways)[1:]:
+                check_outputs(peer, items, outputs["jaxmm"], outputs[name])
+        peaks = {name: worker.call("peak_bytes") for name, (worker, _) in ways.items()}
+        if job.adapters:
+            base = jaxmm.call(
+                "run", [dataclasses.replace(item, adapter="base") for item in items[: len(job.adapters)]]
+            )
+            require(all(map(list.__ne__, base, outputs["jaxmm"])), "an adapter gave the base model's answer")
+        if with_llama and shutil.which("llama-server") and importlib.util.find_spec("gguf"):
+            with closing(LlamaServer(job, scratch)) as server:
+                seconds, answers = server.timed(items)
+                same = sum(map(list.__eq__, answers, outputs["jaxmm"]))
+                name = f"llama-server, once ({same} of {len(items)} answers the same)"
+                times[name], peaks[name] = [seconds], server.peak_bytes()
+        rate, bandwidth = np.max([peer.call("ceilings"), xla_ceilings()], axis=0)
+        floor = floor_seconds(job, peer.call("prompt_lengths", items), rate, bandwidth)
+    print(f"  floor {floor:.2f} s, at {rate / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s")
+    for name, each in times.items():
+        share, ratio = floor / median(each), median(each) / median(times["jaxmm"])
+        print(
+            f"  {name}: {_spread(each)}, {ratio:.2f} times jaxmm's, floor {share:.0%}, peak {peaks[name] / 1e9:.2f} GB"
+        )
+
+
+def _spread(times: list[float]) -> str:
+    return f"{median(times):.2f} s ({min(times):.2f} to {max(times):.2f})"
+
+
+def against_itself(variants: dict[str, tuple[Job, dict[str, Any]]], repeats: int) -> None:
+    """Each variant is a job and the engine's options. The first is the yardstick."""
+    with ExitStack() as stack:
+        workers = {}
+        for name, (job, options) in variants.items():
+            workers[name] = stack.enter_context(closing(Worker(Jaxmm, job, **options)))
+            workers[name].call("run", job.items(WARM_UP))
+        times: dict[str, list[float]] = {name: [] for name in variants}
+        for number in range(repeats):
+            for name, (job, _) in variants.items():
+                times[name].append(workers[name].timed("run", job.items(number))[0])
+        yardstick = median(next(iter(times.values())))
+        for name, each in times.items():
+            peak = workers[name].call("peak_bytes") / 1e9
+            print(
+                f"  {name}: {_spread(each)}, {median(each) / yardstick:.3f} times the first, peak {peak:.2f} GB"
+            )
+
+
+def adapter_cost(job: Job, repeats: int, scratch: Path) -> None:
+    jobs = {n: dataclasses.replace(job, num_adapters=n, adapters={}).write(scratch) for n in (0, 8, 32)}
+    against_itself({f"{n} adapters": (each, {}) for n, each in jobs.items()}, repeats)
+
+
+def scaling(job: Job, repeats: int, scratch: Path) -> None:
+    config = job.config
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    token_bytes = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_dim * 4
+    live_tokens = job.requests * (job.prompt_tokens + job.new_tokens)
+    limits = {
+        "kv_cache_memory_bytes": max(live_tokens, config["max_position_embeddings"]) * 5 // 4 * token_bytes,
+        "max_model_len": config["max_position_embeddings"] // 10,
+        "max_loras": len(job.adapters),
+    }
+    larger = {f"{name} {10 * value:,}": (job, limits | {name: 10 * value}) for name, value in limits.items()}
+    against_itself(
+        {", ".join(f"{name} {value:,}" for name, value in limits.items()): (job, limits)} | larger, repeats
+    )
+
+
+def more_requests(job: Job, repeats: int, scratch: Path) -> None:
+    many = dataclasses.replace(job, requests=10 * job.requests).write(scratch)
+    against_itself({f"{each.requests} requests": (each, {}) for each in (job, many)}, repeats)
+
+
+def host_time(job: Job, repeats: int, scratch: Path) -> None:
+    job = dataclasses.replace(job, requests=64, prompt_tokens=8, new_tokens=2 * job.new_tokens).write(scratch)
+    with closing(Worker(Jaxmm, job)) as worker:
+        worker.call("run", job.items(WARM_UP))
+        times = [worker.call("host_seconds_per_step", job.items(number)) for number in range(repeats)]
+    print(f"  host time with 64 running requests: {1000 * median(times):.2f} ms a step")
+
+
+def many_adapters(job: Job, repeats: int, scratch: Path, count: int = 1000) -> None:
+    """The added adapters link to the job's weights and differ in lora_alpha, so that no cache can share them."""
+    sources, registered = list(job.adapters.values()), dict(job.adapters)
+    for index in range(len(sources), count):
+        source, folder = sources[index % len(sources)], scratch / f"many{index}"
+        folder.mkdir()
+        os.link(source / "adapter_model.safetensors", folder / "adapter_model.safetensors")
+        config = json.loads((source / "adapter_config.json").read_text())
+        (folder / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": 16 + index / count}))
+        registered[folder.name] = folder
+    variants = {f"{len(each)} registered": (job, {"adapters": each}) for each in (job.adapters, registered)}
+    against_itself(variants, repeats)
+
+    brief = dataclasses.replace(job, prompt_tokens=8, new_tokens=2).write(scratch)
+    start = time.perf_counter()
+    with closing(Worker(Jaxmm, brief, adapters=registered)) as worker:
+        print(f"  starting with {count} registered: {time.perf_counter() - start:.1f} s")
+        prompt = brief.items(0)[0].prompt
+        worker.call("run", [Item(prompt, adapter=name) for name in job.adapters])
+        before = worker.call("peak_bytes")
+        seconds, _ = worker.timed("run", [Item(prompt, adapter=name) for name in registered])
+        added = (worker.call("peak_bytes") - before) / (
+            sources[0] / "adapter_model.safetensors"
+        ).stat().st_size
+        loads = worker.call("stats")["adapter_loads"]
+    print(
+        f"  all used in turn ({loads} loads): {seconds:.1f} s; peak memory rose by {added:.0f} adapters' size"
+    )
+
+
+def start_up(job: Job, repeats: int, scratch: Path) -> None:
+    def first_token(side: str, cache: Path) -> tuple[float, str]:
+        command = [sys.executable, "-m", "benchmarks.first_token", side, str(job.folder), str(PICTURE)]
+        variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
+        start = time.perf_counter()
+        with subprocess.Popen(
+            command,
+            cwd=Path(__file__).parents[1],
+            env=variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        ) as process:
+            token = process.stdout.readline().decode() if process.stdout else ""
+            return time.perf_counter() - start, token
+
+    sides = {"transformers": "peer", "jaxmm, empty cache": "jaxmm", "jaxmm, warm cache": "jaxmm"}
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for number in range(repeats):
+        tokens = set()
+        for name, side in sides.items():
+            seconds, token = first_token(side, scratch / f"cache{number}")
+            times[name].append(seconds)
+            tokens.add(token)
+        require(len(tokens) == 1 and "" not in tokens, "the first tokens differ")
+    for name, each in times.items():
+        print(
+            f"  {name}: {_spread(each)}, {median(each) / median(times['transformers']):.2f} times the peer's"
+        )

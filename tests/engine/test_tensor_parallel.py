@@ -1,0 +1,130 @@
+"""Two and four forced host devices match one, and each holds its share."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from engine.support import GREEDY, assert_differ, assert_same, picture, small_engine, tokens
+from random_models import write_gemma2, write_idefics3, write_llama, write_minicpm3, write_qwen2
+from random_models.qwen_vl import TINY_QWEN2_5_VL, write_qwen_vl
+from safetensors.numpy import save_file
+from vision.support import GOLDEN
+
+from jaxmm import Engine, InputError, Request
+from jaxmm.layers.linear import Linear
+from jaxmm.models.weights import NameMap
+
+WRITERS = {
+    # An odd vocabulary, and fewer KV heads than devices.
+    "llama": lambda folder: write_llama(
+        folder, vocab_size=387, attention_bias=True, tie_word_embeddings=True
+    ),
+    "qwen2": write_qwen2,
+    "gemma2": write_gemma2,
+    "minicpm3": write_minicpm3,
+    "idefics3": write_idefics3,
+    "qwen2_vl": write_qwen_vl,
+    "qwen2_5_vl": lambda folder: write_qwen_vl(folder, TINY_QWEN2_5_VL),
+    "molmo": lambda _: GOLDEN / "tiny-molmo",
+    "molmo_o": lambda _: GOLDEN / "tiny-molmo-o",
+}
+ON_EVERY_RUN = {
+    ("llama", 4),
+    ("gemma2", 2),
+    ("minicpm3", 2),
+    ("idefics3", 4),
+    ("qwen2_vl", 2),
+    ("molmo_o", 4),
+}
+CASES = [
+    pytest.param(family, size, marks=() if (family, size) in ON_EVERY_RUN else pytest.mark.thorough)
+    for family in WRITERS
+    for size in (2, 4)
+]
+OPTIONS = {
+    "max_num_batched_tokens": 4,
+    "max_num_seqs": 4,
+    "max_model_len": 512,
+    "kv_cache_memory_bytes": 2**22,
+}
+
+
+def write_adapters(model, folder):
+    """DoRA on every linear layer; and LoRA with biases, new norms and a new head."""
+    names, rng = NameMap(json.loads((model / "config.json").read_text())), np.random.default_rng(0)
+    dora, saved = {}, {}
+    for name, place in names.places.items():
+        module, (rows, *columns) = name.removesuffix(".weight"), place.shape
+        if isinstance(names.modules[place.path], Linear) and len(columns) == 1:
+            for tensors in (dora, saved):
+                tensors[f"{module}.lora_A.weight"] = rng.normal(size=(4, *columns)) / columns[0] ** 0.5
+                tensors[f"{module}.lora_B.weight"] = rng.normal(size=(rows, 4)) * 0.1
+            dora[f"{module}.lora_magnitude_vector"] = rng.uniform(0.5, 1.5, rows)
+            saved[f"{module}.lora_B.bias"] = rng.normal(size=rows) * 0.1
+        if place.path == "decoder.head":
+            saved[f"{module}.base_layer.weight"] = rng.normal(size=place.shape) * 0.1
+        elif place.path.startswith("decoder") and place.path.endswith("norm"):
+            saved[name] = rng.uniform(0.5, 1.5, rows)
+    for setting, tensors in {"use_dora": dora, "lora_bias": saved}.items():
+        (folder / setting).mkdir()
+        config = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, setting: True}
+        (folder / setting / "adapter_config.json").write_text(json.dumps(config))
+        tensors = {key: value.astype(np.float32) for key, value in tensors.items()}
+        save_file(tensors, folder / setting / "adapter_model.safetensors")
+    return {setting: folder / setting for setting in ("use_dora", "lora_bias")}, names.model.tower is not None
+
+
+@pytest.mark.parametrize(("family", "size"), CASES)
+def test_several_devices_match_one(family, size, tmp_path):
+    model = WRITERS[family](tmp_path / "model")
+    adapters, has_tower = write_adapters(model, tmp_path)
+    requests = [Request([token % 256 for token in tokens(0, 37)], adapter=name) for name in (None, *adapters)]
+    requests.append(replace(requests[1], params=replace(GREEDY, temperature=1, seed=0, presence_penalty=1)))
+    if has_tower:
+        requests += [
+            Request("Describe", images=[picture(n, 60, 50)], adapter=a) for n, a in enumerate(adapters)
+        ]
+    results = []
+    for devices in (1, size):
+        with small_engine(model, adapters=adapters, tensor_parallel_size=devices, **OPTIONS) as engine:
+            results.append(engine.generate(requests, GREEDY))
+    assert_same(*results)
+    for adapted in results[0][1:3]:
+        assert_differ(adapted, results[0][0])
+
+
+def bytes_by_device():
+    sizes = Counter()
+    for array in jax.live_arrays():
+        sizes.update({shard.device.id: shard.data.nbytes for shard in array.addressable_shards})
+    return sizes
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_each_device_holds_about_its_share(size, tmp_path):
+    shape = {
+        "hidden_size": 256,
+        "intermediate_size": 1024,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+    }
+    model = write_llama(tmp_path / "model", **shape, vocab_size=4096)
+    adapters, _ = write_adapters(model, tmp_path)
+
+    def held(devices):
+        before = bytes_by_device()
+        options = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_loras": 2}
+        with Engine(model, adapters=adapters, tensor_parallel_size=devices, **options):
+            return [bytes_by_device()[device] - before[device] for device in range(devices)]
+
+    [whole] = held(1)
+    assert all(whole / size <= share < 1.1 * whole / size for share in held(size))
+
+
+@pytest.mark.parametrize(("size", "cause"), [(3, "divide the 8 attention heads"), (8, "sees 4 device")])
+def test_a_size_that_cannot_work_is_refused_with_those_that_can(size, cause, tmp_path):
+    with pytest.raises(InputError, match=rf"{cause}.* takes 1, 2, 4, 8,"):
+        Engine(write_llama(tmp_path, num_attention_heads=8), tensor_parallel_size=size)
