@@ -1,14 +1,15 @@
 """What `Engine`, batch jobs and the server share: preparing requests, and running many as they come."""
 
-import hashlib
 import os
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from jaxmm.checkpoints import files
+from jaxmm.adapters.store import adapter_files, require_unchanged
 from jaxmm.core import Core
 from jaxmm.errors import AdapterError, InputError, JaxmmError
+from jaxmm.fingerprints import fingerprint
 from jaxmm.generation import Generation
 from jaxmm.inputs.prefetch import prefetch
 from jaxmm.registry import Entry, Finder, Registry, all_needs
@@ -29,7 +30,7 @@ class Service:
     vocab_size: int
     embedding_width: int
     eos_token_ids: frozenset[int]
-    prompt_options: str  # the engine's own template and image settings, spelled out
+    prompt_options: dict[str, Any]  # the engine's own template and image settings
     plan: MemoryPlan
     choice: KernelChoice
     registry: Registry
@@ -105,13 +106,15 @@ class Service:
     def fingerprint(self, adapter: str) -> str:
         """A hash of what decides an adapter's answers beyond the model, or with "base" the model's."""
         entry = self.registry.lookup()(adapter)
-        weights = self.registry.adapter(entry)
-        digest = hashlib.sha256(weights.key if weights else self.core.runner.weights_digest)
-        digest.update(repr((self.prompt_options, self.plan.dtype.name)).encode())
-        folder = entry.weights.folder if entry.weights else self.folder
-        for path in (path for pattern in files.SETTINGS_FILES for path in sorted(folder.glob(pattern))):
-            digest.update(path.name.encode() + hashlib.sha256(files.read_bytes(path)).digest())
-        return digest.hexdigest()
+        if entry.weights is None:
+            options = self.prompt_options | {"dtype": self.plan.dtype.name}
+            return fingerprint(
+                self.folder, samples=self.core.runner.weight_samples, files=(), options=options
+            )
+        require_unchanged(entry.weights)
+        return fingerprint(
+            entry.weights.folder, samples={}, files=adapter_files(entry.weights.folder), options=None
+        )
 
     def _has_room(self, generations: list[Generation]) -> bool:
         sequences = [generation.samples[-1].sequence for generation in generations]

@@ -108,9 +108,10 @@ def start_service(
         vocab_size=config.vocab_size,
         embedding_width=config.hidden_size,
         eos_token_ids=eos_token_ids,
-        prompt_options=repr(
-            (chat_template and files.read_template_argument(chat_template), mm_processor_kwargs)
-        ),
+        prompt_options={
+            "chat_template": chat_template and files.read_template_argument(chat_template),
+            "mm_processor_kwargs": mm_processor_kwargs or None,
+        },
         plan=plan,
         choice=choice,
         registry=registry,

@@ -10,15 +10,18 @@ from jaxmm.adapters.adapter import Adapter, Needs, build_adapter, needs_of
 from jaxmm.adapters.outline import Outline
 from jaxmm.adapters.peft_reader import PeftReader
 from jaxmm.checkpoints import adapter_weight_files, files
-from jaxmm.errors import AdapterError
+from jaxmm.errors import AdapterError, CheckpointError
+
+
+def adapter_files(folder: Path) -> list[Path]:
+    return [folder / files.ADAPTER_CONFIG, *adapter_weight_files(folder)]
 
 
 def _signature(folder: Path) -> list[tuple[int, int]] | None:
     """Tells whether an adapter's files are still the ones that were registered."""
     try:
-        paths = [folder / files.ADAPTER_CONFIG, *adapter_weight_files(folder)]
-        return [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    except OSError:
+        return [(path.stat().st_size, path.stat().st_mtime_ns) for path in adapter_files(folder)]
+    except (OSError, CheckpointError):
         return None
 
 
@@ -29,6 +32,11 @@ class Registered:
     signature: list[tuple[int, int]] | None
     cached: Adapter | None = None
     reading: threading.Lock = field(default_factory=threading.Lock)
+
+
+def require_unchanged(registered: Registered) -> None:
+    if _signature(registered.folder) != registered.signature:
+        raise AdapterError(f"{registered.folder} has changed since it was registered. Add it again.")
 
 
 class AdapterStore:
@@ -45,7 +53,7 @@ class AdapterStore:
 
     def register(self, folder: Path, *, read: bool) -> tuple[Registered, Outline]:
         """Check an adapter's settings, names and shapes; with `read`, also its weights, which are kept."""
-        signature = _signature(folder) if (folder / files.ADAPTER_CONFIG).exists() else None
+        signature = _signature(folder)
         outline = self._reader.outline(folder)
         needs = needs_of(outline, self._reader.base)
         if (
@@ -68,9 +76,9 @@ class AdapterStore:
     def get(self, registered: Registered) -> Adapter:
         with registered.reading:
             if (adapter := registered.cached) is None:
-                self._require_unchanged(registered)
+                require_unchanged(registered)
                 adapter = self._read(self._reader.outline(registered.folder))
-                self._require_unchanged(registered)
+                require_unchanged(registered)
             with self._lock:
                 registered.cached = adapter
                 self._recent[registered] = None
@@ -87,7 +95,3 @@ class AdapterStore:
     def _read(self, outline: Outline) -> Adapter:
         self.reads += 1
         return build_adapter(self._reader.read_changes(outline), outline, self._reader.base, self._read_table)
-
-    def _require_unchanged(self, registered: Registered) -> None:
-        if not registered.folder.is_dir() or _signature(registered.folder) != registered.signature:
-            raise AdapterError(f"{registered.folder} has changed since it was registered. Add it again.")

@@ -49,7 +49,7 @@ class Runner:
         self, base: BaseWeights, share: Model, sharding: Sharding, plan: MemoryPlan, choice: KernelChoice
     ) -> None:
         self._config, self._sharding, self._plan = share.decoder.config, sharding, plan
-        weights, self.weights_digest = load_weights(base, share, sharding, plan.dtype)
+        weights, self.weight_samples = load_weights(base, share, sharding, plan.dtype)
         self._decoder = flatten(share.decoder, "decoder").replacing(weights)
         programs = self.programs = Programs(choice, sharding.mesh)
         slots = self.slots = AdapterSlots(base.model, share, sharding, plan, choice, plan.max_loras)

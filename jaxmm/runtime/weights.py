@@ -1,6 +1,5 @@
 """The base weights on the device, as flat lists that programs take."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,12 +7,13 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxmm.fingerprints import tensor_sample
 from jaxmm.models.family import EMBEDDING, HEAD, Model, modules, parameters
 from jaxmm.models.weights import BaseWeights
 from jaxmm.runtime.sharding import Sharding
 
 Key = tuple[str, str]  # a module's path, and the kind of one of its parameters
-SAMPLED_VALUES = 1024
+ALIGNMENT = 64
 
 
 class Flat(NamedTuple):
@@ -40,20 +40,28 @@ def flatten(module: nnx.Module, path: str) -> Flat:
 
 def load_weights(
     base: BaseWeights, share: Model, sharding: Sharding, dtype: np.dtype
-) -> tuple[dict[Key, jax.Array], bytes]:
-    """Load one fused tensor at a time. Also returns a hash of a sample of each, which tells models apart."""
+) -> tuple[dict[Key, jax.Array], dict[str, bytes]]:
+    """Load one fused tensor at a time. Also returns a sample of each stored one, for the fingerprint."""
     weights: dict[Key, jax.Array] = {}
-    digest = hashlib.sha256()
+    samples = {}
     for path, module in sorted(modules(share).items()):
         for kind, parameter in parameters(module).items():
             if path == HEAD and base.tied and _stores_one_table(base):
                 weights[path, kind] = weights[EMBEDDING, kind]
                 continue
-            parts = [base.read(name) for name in base.family.source_tensors(path, kind)]
-            array = np.concatenate(parts, dtype=dtype, casting="unsafe")
-            digest.update(array.reshape(-1)[:: max(1, array.size // SAMPLED_VALUES)].tobytes())
+            parts = {base.stored[name]: base.read(name) for name in base.family.source_tensors(path, kind)}
+            samples |= {name: tensor_sample(part) for name, part in parts.items()}
+            array = _joined(list(parts.values()), dtype)
             weights[path, kind] = sharding.put(array, parameter.shape, base.modules[path], module)
-    return weights, digest.digest()
+    return weights, samples
+
+
+def _joined(parts: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """Aligned, which lets a CPU device use the array without copying it."""
+    size = sum(part.size for part in parts) * dtype.itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    joined = memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(-1, *parts[0].shape[1:])
+    return np.concatenate(parts, out=joined, casting="unsafe")
 
 
 def _stores_one_table(base: BaseWeights) -> bool:

@@ -69,9 +69,8 @@ def against_peer(job: Job, repeats: int, scratch: Path, *, with_llama: bool = Fa
     print(f"  floor {floor:.2f} s, at {rate / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s")
     for name, each in times.items():
         share, ratio = floor / median(each), median(each) / median(times["jaxmm"])
-        print(
-            f"  {name}: {_spread(each)}, {ratio:.2f} times jaxmm's, floor {share:.0%}, peak {peaks[name] / 1e9:.2f} GB"
-        )
+        peak = peaks[name] / 1e9
+        print(f"  {name}: {_spread(each)}, {ratio:.2f} times jaxmm's, floor {share:.0%}, peak {peak:.2f} GB")
 
 
 def _spread(times: list[float]) -> str:
@@ -91,10 +90,8 @@ def against_itself(variants: dict[str, tuple[Job, dict[str, Any]]], repeats: int
                 times[name].append(workers[name].timed("run", job.items(number))[0])
         yardstick = median(next(iter(times.values())))
         for name, each in times.items():
-            peak = workers[name].call("peak_bytes") / 1e9
-            print(
-                f"  {name}: {_spread(each)}, {median(each) / yardstick:.3f} times the first, peak {peak:.2f} GB"
-            )
+            peak, ratio = workers[name].call("peak_bytes") / 1e9, median(each) / yardstick
+            print(f"  {name}: {_spread(each)}, {ratio:.3f} times the first, peak {peak:.2f} GB")
 
 
 def adapter_cost(job: Job, repeats: int, scratch: Path) -> None:
@@ -132,7 +129,7 @@ def host_time(job: Job, repeats: int, scratch: Path) -> None:
 
 
 def many_adapters(job: Job, repeats: int, scratch: Path, count: int = 1000) -> None:
-    """The added adapters link to the job's weights and differ in lora_alpha, so that no cache can share them."""
+    """The others link to the job's weights and differ in lora_alpha, so that no cache can share them."""
     sources, registered = list(job.adapters.values()), dict(job.adapters)
     for index in range(len(sources), count):
         source, folder = sources[index % len(sources)], scratch / f"many{index}"

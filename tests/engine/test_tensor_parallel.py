@@ -1,6 +1,8 @@
 """Two and four forced host devices match one, and each holds its share."""
 
+import gc
 import json
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -9,13 +11,25 @@ import numpy as np
 import pytest
 from engine.support import GREEDY, assert_differ, assert_same, picture, small_engine, tokens
 from random_models import write_gemma2, write_idefics3, write_llama, write_minicpm3, write_qwen2
-from random_models.qwen_vl import TINY_QWEN2_5_VL, write_qwen_vl
+from random_models.qwen_vl import TINY_QWEN2_5_VL, TINY_QWEN2_VL, write_qwen_vl
 from safetensors.numpy import save_file
 from vision.support import GOLDEN
 
 from jaxmm import Engine, InputError, Request
 from jaxmm.layers.linear import Linear
 from jaxmm.models.weights import NameMap
+
+
+def write_four_headed_qwen(folder, config):
+    width = 4 * config["hidden_size"] // config["num_attention_heads"]
+    output = "out_hidden_size" if "out_hidden_size" in config["vision_config"] else "hidden_size"
+    wider = {
+        "hidden_size": width,
+        "num_attention_heads": 4,
+        "vision_config": config["vision_config"] | {output: width},
+    }
+    return write_qwen_vl(folder, config | wider)
+
 
 WRITERS = {
     # An odd vocabulary, and fewer KV heads than devices.
@@ -26,8 +40,8 @@ WRITERS = {
     "gemma2": write_gemma2,
     "minicpm3": write_minicpm3,
     "idefics3": write_idefics3,
-    "qwen2_vl": write_qwen_vl,
-    "qwen2_5_vl": lambda folder: write_qwen_vl(folder, TINY_QWEN2_5_VL),
+    "qwen2_vl": lambda folder: write_four_headed_qwen(folder, TINY_QWEN2_VL),
+    "qwen2_5_vl": lambda folder: write_four_headed_qwen(folder, TINY_QWEN2_5_VL),
     "molmo": lambda _: GOLDEN / "tiny-molmo",
     "molmo_o": lambda _: GOLDEN / "tiny-molmo-o",
 }
@@ -99,7 +113,8 @@ def test_several_devices_match_one(family, size, tmp_path):
 def bytes_by_device():
     sizes = Counter()
     for array in jax.live_arrays():
-        sizes.update({shard.device.id: shard.data.nbytes for shard in array.addressable_shards})
+        share = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        sizes.update({device.id: share for device in array.sharding.device_set})
     return sizes
 
 
@@ -115,13 +130,16 @@ def test_each_device_holds_about_its_share(size, tmp_path):
     adapters, _ = write_adapters(model, tmp_path)
 
     def held(devices):
+        gc.collect()
         before = bytes_by_device()
         options = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_loras": 2}
         with Engine(model, adapters=adapters, tensor_parallel_size=devices, **options):
-            return [bytes_by_device()[device] - before[device] for device in range(devices)]
+            shares = [bytes_by_device()[device] - before[device] for device in range(devices)]
+        assert bytes_by_device() == before, "close() frees all"
+        return shares
 
     [whole] = held(1)
-    assert all(whole / size <= share < 1.1 * whole / size for share in held(size))
+    assert held(size) == pytest.approx([whole / size] * size, rel=0.1)
 
 
 @pytest.mark.parametrize(("size", "cause"), [(3, "divide the 8 attention heads"), (8, "sees 4 device")])
