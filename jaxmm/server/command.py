@@ -47,7 +47,7 @@ def serve(
     for notice in vllm_flags.notices():
         logger.info(notice)
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
-        raise JaxmmError("jaxmm serve needs the extra `serve`: pip install 'jaxmm[serve]'.")
+        raise JaxmmError("The server's packages are missing: install jaxmm's `serve` extra.")
 
     with server_flags.bind() as listener:  # a port that is taken should not cost a model's loading
         from jaxmm.engine import Engine

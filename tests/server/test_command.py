@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 from engine.support import picture
-from load_server import CHAT, COMPLETIONS, Server, data_url
+from load_server import CHAT, COMPLETIONS, Server, as_flags, data_url
 from tokenizers import Tokenizer
 
 from jaxmm import Engine, InputError, Request, SamplingParams, cli
@@ -19,10 +19,15 @@ from jaxmm.server.models import Models
 GOLDEN = Path(__file__).parent.parent / "molmo_golden"
 
 
-def test_a_vllm_command_line_serves_molmo_safely_until_sigterm(openai, site, media):
+@pytest.mark.parametrize(
+    "limits",
+    [{"max_num_batched_tokens": 4}, pytest.param({}, marks=pytest.mark.thorough)],
+    ids=["one bucket", "default buckets"],
+)
+def test_a_vllm_command_line_serves_molmo_safely_until_sigterm(openai, site, media, limits):
     adapter = GOLDEN / "adapters/lora-full"
     flags = ["--enable-lora", "--trust-remote-code", "--max-num-seqs", 6, "--tensor-parallel-size", 1]
-    flags += ["--max-num-batched-tokens", 4]  # one bucket to compile
+    flags += as_flags({}, limits)
     with closing(Server("./tiny-molmo/", *flags, "--lora-modules", f"test={adapter}", cwd=GOLDEN)) as server:
         assert "--enable-lora is not needed" in server.log[0]
         assert "--trust-remote-code is not needed" in server.log[1]
@@ -45,9 +50,7 @@ def test_a_vllm_command_line_serves_molmo_safely_until_sigterm(openai, site, med
 
         answers = [look(model, data_url(picture(1)))[1] for model in ("./tiny-molmo/", "test")]
         texts = [answer["choices"][0]["message"]["content"] for answer in answers]
-        with Engine(
-            GOLDEN / "tiny-molmo", adapters={"test": adapter}, max_num_seqs=6, max_num_batched_tokens=4
-        ) as engine:
+        with Engine(GOLDEN / "tiny-molmo", adapters={"test": adapter}, max_num_seqs=6, **limits) as engine:
             requests = [Request("Describe", images=[picture(1)], adapter=name) for name in ("base", "test")]
             assert texts == [engine.generate(each, SamplingParams(max_tokens=7))[0].text for each in requests]
         assert texts[0] != texts[1]
@@ -132,7 +135,7 @@ def test_a_port_in_use_is_named_before_the_model_is_read(serve, openai, tmp_path
 def test_a_missing_extra_is_named(serve, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     status, log = serve(tmp_path)
-    assert status == 1 and "jaxmm[serve]" in log
+    assert status == 1 and "`serve` extra" in log
 
 
 def test_a_model_that_is_an_adapter_answers_as_that_adapter():
