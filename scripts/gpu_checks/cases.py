@@ -14,7 +14,8 @@ from pallas_kernels.lora import Bank, Segments, add_lora, plan_lora
 from pallas_kernels.paged_attention import AttentionSpec, RaggedBatch, paged_attention, plan_attention
 
 PAGE_SIZE = 16
-MIN_PAGES = 64  # in a pool and in a page table's row: small cases then share a compiled program
+# Small cases are padded to these, and so share a compiled program.
+MIN_POOL_PAGES, MIN_TABLE_PAGES = 256, 64
 
 # In units of a row's largest value. Rounding to bfloat16 errs by up to 2^-8 of a value; the output and
 # the operand of the second product (attention's weights, LoRA's hidden row) are each rounded once, and
@@ -82,9 +83,11 @@ class AttentionCase:
         rng = np.random.default_rng(0)
         page_counts = [-(-keys // PAGE_SIZE) for _, keys in self.sequences]
         page_shape = (1 if self.value_dim else 2, self.kv_heads, PAGE_SIZE, self.head_dim)
-        pool = np.full((max(sum(page_counts) + 1, MIN_PAGES), *page_shape), np.nan, jnp.dtype(self.dtype))
+        pool = np.full(
+            (max(sum(page_counts) + 1, MIN_POOL_PAGES), *page_shape), np.nan, jnp.dtype(self.dtype)
+        )
         free_pages = iter(rng.permutation(len(pool) - 1) + 1)
-        table = np.zeros((self.max_sequences, max([*page_counts, MIN_PAGES])), np.int32)
+        table = np.zeros((self.max_sequences, max([*page_counts, MIN_TABLE_PAGES])), np.int32)
         for sequence, (_, keys) in enumerate(self.sequences):
             for index in range(page_counts[sequence]):
                 page = table[sequence, index] = next(free_pages)

@@ -20,7 +20,7 @@ passes = functools.partial(dict, status="passed")
 
 def run_script(folder, *arguments):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    environment["JAX_PLATFORMS"] = "cpu"
+    environment |= {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     command = [sys.executable, SCRIPT, *arguments]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 

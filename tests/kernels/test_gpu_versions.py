@@ -1,6 +1,9 @@
 """What only the GPU versions promise: their limits and their work. And that the checks of them can fail."""
 
 import functools
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -98,6 +101,38 @@ def test_a_read_that_overtakes_its_copy_is_reported():
         np.asarray(
             plgpu.kernel(kernel, out_type=jax.ShapeDtypeStruct(x.shape, x.dtype), scratch_types=scratch)(x)
         )
+
+
+def compile_kernels(architecture):
+    """What the steps that CI compiles leave out: LoRA in both tile heights, and attention for Ampere."""
+    cases = [
+        LoraCase([], rows=64, in_features=3584, parts=(3584, 512, 512)),
+        LoraCase([], rows=512, in_features=576, parts=(576, 192, 192), rank=64),
+    ]
+    if architecture < 90:
+        cases.append(
+            AttentionCase([], tokens=8, kv_heads=1, group_size=2, head_dim=256, soft_cap=50, window=99)
+        )
+    for case in cases:
+        run = functools.partial(case.run, backend="hopper" if architecture == 90 else "ampere")
+        _, reports = compile_for(architecture, lowering_of(run, *case.operands()))
+        assert len(reports) == (2 if isinstance(case, LoraCase) else 1)
+        assert all(report.shared_bytes and not report.spilled_bytes for report in reports), reports
+
+
+def test_compiles_for_sm90_without_spills():
+    compile_kernels(90)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA compiler exists only for Linux")
+def test_compiles_for_sm86_without_spills():
+    code = "from tests.kernels.test_gpu_versions import compile_kernels; compile_kernels(86)"
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    }
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_spills_are_reported():

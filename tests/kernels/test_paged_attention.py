@@ -25,9 +25,9 @@ CASES = {
     "decode: page and block boundaries": decode(BOUNDARIES),
     "decode: splits, and the window's edge": decode([(1, 512), (1, 600), (1, 601), (1, 1), (3, 1000)]),
     "decode: no sequence": decode([]),
-    "latent, with splits": latent([(1, 530), (1, 1)], 2),
 }
 MORE_SHAPES = {
+    "latent, with splits": latent([(1, 530), (1, 1)], 2),
     "the most items": AttentionCase([(5, 9), (20, 20), (21, 70)], tokens=46, kv_heads=1, max_sequences=3),
     "one token": AttentionCase([(1, 70)], tokens=1, kv_heads=1, group_size=4, head_dim=256),
     "no grouping": AttentionCase([(3, 3), (100, 110)], tokens=128, group_size=1, max_sequences=2),
