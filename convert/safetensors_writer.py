@@ -18,7 +18,7 @@ def write_model_weights(folder: Path, tensors: Tensors, advance: Callable[[int],
     shards = list(tensors.groups(SHARD_BYTES))
     if len(shards) == 1:
         return write_file(folder / files.WEIGHTS, tensors, shards[0], advance)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         shard = f"model-{number:05}-of-{len(shards):05}.safetensors"
         write_file(folder / shard, tensors, names, advance)

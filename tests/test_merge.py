@@ -119,6 +119,7 @@ def answers(model, requests, **options):
         return engine.generate(requests, GREEDY)
 
 
+@pytest.mark.thorough
 def test_merged_equals_unmerged_with_new_tokens_biases_and_an_untied_head(tmp_path):
     base, adapter = tied_llama(tmp_path / "base"), tmp_path / "adapter"
     write_peft_adapter(base, adapter, lora_bias=True, **KINDS["added_tokens"])

@@ -136,7 +136,9 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize(
+    "name", ["minicpm3", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("qwen2", "gemma2"))]
+)
 def test_other_settings_match(name, tmp_path):
     model = WRITERS[name](tmp_path / "model", **VARIANTS[name])
     adapters = {"a": write_adapter(tmp_path / "adapter", model, targets="0.self_attn.(v|kv_b)_proj")}
