@@ -25,6 +25,7 @@ CPU_POOL_BYTES = 2**30
 # Beside those in slots, so many may be on their way to the device.
 STAGED_ADAPTERS = 2
 MIN_PLANNED_RANK = 16
+SHORTEST_CONTEXT = 4096
 
 
 class MemoryPlan(NamedTuple):
@@ -80,22 +81,32 @@ def plan_memory(
         raise InputError(
             f"max_model_len is {max_model_len}, but this model has {config.max_positions} positions."
         )
-    largest_image = min(max_model_len, max_image_features or max_model_len)
-    tower_buckets = model.tower.buckets(step_tokens, largest_image) if model.tower else []
     weights = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(model))
     weights -= model.tied_head * math.prod(model.decoder.head.weight.shape)
     rank = options.max_lora_rank or max((max(each.ranks.values(), default=1) for each in needs), default=1)
     layout = BankLayout(dict.fromkeys(linears(model), padded_rank(rank, MIN_PLANNED_RANK))).holding(needs, 1)
 
+    def tower_buckets() -> list[int]:
+        largest_image = min(max_model_len, max_image_features or max_model_len)
+        return model.tower.buckets(step_tokens, largest_image) if model.tower else []
+
     def fixed_bytes(dtype: np.dtype) -> tuple[int, int]:
         """All but the pool, and the adapters' part of that."""
         adapters = adapter_bytes(modules(model), layout, needs, options.max_loras, dtype, config.shards)
-        workspace = _workspace_bytes(model, options, step_tokens, tower_buckets, dtype)
+        workspace = _workspace_bytes(model, options, step_tokens, tower_buckets(), dtype)
         return weights * dtype.itemsize + adapters + workspace, adapters
 
     fits = on_cpu and fixed_bytes(np.dtype(np.float32))[0] + CPU_POOL_BYTES <= free
     dtype = jnp.dtype(("float32" if fits else "bfloat16") if options.dtype == "auto" else options.dtype)
     page_bytes = config.num_layers * math.prod(config.pool_shape(1, PAGE_SIZE)) * dtype.itemsize
+    # A shorter context bounds images too, and so frees the tower's workspace for the pool.
+    while model.tower and not (options.max_model_len or options.kv_cache_memory_bytes):
+        if (
+            max_model_len <= SHORTEST_CONTEXT
+            or fixed_bytes(dtype)[0] + pages_for(max_model_len // 2) * page_bytes <= free
+        ):
+            break
+        max_model_len //= 2
     one_sequence = pages_for(max_model_len)
     fixed, adapters = fixed_bytes(dtype)
     if options.kv_cache_memory_bytes:
@@ -116,8 +127,11 @@ def plan_memory(
             raise InputError(
                 f"The KV pool holds {tokens} tokens, but max_model_len is {max_model_len}. {way_out}."
             )
-        logger.warning("max_model_len is lowered from %d to the %d tokens that fit.", max_model_len, tokens)
         max_model_len = tokens
+    if max_model_len < (options.max_model_len or config.max_positions):
+        logger.warning(
+            "max_model_len is lowered from %d to the %d tokens that fit.", config.max_positions, max_model_len
+        )
     return MemoryPlan(
         dtype=dtype,
         num_pages=num_pages,
@@ -127,7 +141,7 @@ def plan_memory(
         max_num_seqs=options.max_num_seqs,
         max_loras=options.max_loras,
         step_tokens=step_tokens,
-        tower_buckets=tower_buckets,
+        tower_buckets=tower_buckets(),
     )
 
 
