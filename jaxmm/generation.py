@@ -87,7 +87,8 @@ class Generation:
         max_model_len: int,
     ) -> None:
         self.prompt, self._adapter_name = prompt, adapter_name
-        self._pooling, params = (params, SamplingParams()) if isinstance(params, Pooling) else (None, params)
+        self._pooling = params if isinstance(params, Pooling) else None
+        params = SamplingParams() if isinstance(params, Pooling) else params
         if (length := len(prompt.token_ids)) + (not self._pooling) > max_model_len:
             features = sum(span.image.num_features for span in prompt.images)
             images = f", {features} of them for images" if features else ""

@@ -1,3 +1,4 @@
+import atexit
 import os
 import shutil
 import tempfile
@@ -6,17 +7,14 @@ import pytest
 from hypothesis import settings
 from random_models import write_idefics3, write_llama
 
+# JAX reads these when it is imported, here and in the subprocesses that tests start.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # for tensor parallelism
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # One run shares its programs, and leaves the user's alone.
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxmm-tests-")
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
-
-
-def pytest_configure(config):
-    """Engines and subprocesses of one run share compiled programs, and leave the user's cache alone."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxmm-tests-")
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 @pytest.fixture(scope="session")

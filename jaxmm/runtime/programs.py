@@ -72,7 +72,7 @@ def _run(
     if sharding is None:
         return on_one_device(*arguments)
     mesh, flat_specs = sharding
-    specs = jax.tree.structure(arguments).unflatten(flat_specs)
+    specs = jax.tree.unflatten(jax.tree.structure(arguments), flat_specs)
     outputs = PartitionSpec()
     if program is run_tower:  # data-parallel: each device has a call of its own
         specs, outputs = (*specs[:-1], PartitionSpec(AXIS)), PartitionSpec(AXIS)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from jaxmm.errors import InputError
 from jaxmm.layers.basic import AXIS
@@ -42,7 +42,7 @@ class Sharding:
     def __init__(self, devices: Sequence[Any]) -> None:
         self.size = len(devices)
         self.mesh = Mesh(np.array(devices), (AXIS,)) if self.size > 1 else None
-        self._single = SingleDeviceSharding(devices[0])
+        self._single = make_single_device_sharding(devices[0])
 
     def along(self, axis: int | None) -> jax.sharding.Sharding:
         """Split along `axis`; with None, whole on every device."""

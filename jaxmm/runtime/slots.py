@@ -99,9 +99,8 @@ class AdapterSlots:
         staged = {}
         for adapter in upcoming:
             if adapter.key not in resident and adapter.key not in staged:
-                staged[adapter.key] = self._staged.pop(adapter.key, None) or self._mover.submit(
-                    self._move, adapter, self.layout
-                )
+                moving = self._staged.pop(adapter.key, None)
+                staged[adapter.key] = moving or self._mover.submit(self._move, adapter, self.layout)
                 if len(staged) == STAGED_ADAPTERS:
                     break
         for unwanted in self._staged.values():

@@ -43,7 +43,7 @@ def load_weights(
 ) -> tuple[dict[Key, jax.Array], dict[str, bytes]]:
     """Load one fused tensor at a time. Also returns a sample of each stored one, for the fingerprint."""
     weights: dict[Key, jax.Array] = {}
-    samples = {}
+    samples: dict[str, bytes] = {}
     for path, module in sorted(modules(share).items()):
         for kind, parameter in parameters(module).items():
             if path == HEAD and base.tied and _stores_one_table(base):

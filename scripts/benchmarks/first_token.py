@@ -1,6 +1,7 @@
 """A process that prints the first token of one answer: python -m benchmarks.first_token SIDE MODEL PICTURE"""
 
 import sys
+from typing import Any
 
 from PIL import Image
 
@@ -22,7 +23,7 @@ def with_transformers(model: str, picture: Image.Image) -> int:
 
     processor = transformers.Idefics3Processor.from_pretrained(model, backend="pil")
     network = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
-    turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
+    turn: Any = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
     text = processor.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
     inputs = processor(text=text, images=[picture], do_image_splitting=False, return_tensors="pt")
     return int(network.generate(**inputs, max_new_tokens=1, do_sample=False)[0, -1])

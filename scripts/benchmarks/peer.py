@@ -84,7 +84,7 @@ class Peer:
         if not self._job.pictures:
             input_ids = torch.tensor([item.prompt for item in items])
             return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
-        turns = [
+        turns: Any = [
             [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": item.prompt}]}]
             for item in items
         ]
