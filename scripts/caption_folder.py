@@ -7,8 +7,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from jaxmm import Engine, SamplingParams
-from jaxmm.batch import run_batch
+from jaxmm import Engine, SamplingParams, run_batch
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -86,7 +86,7 @@ def check_memory(folder: Path) -> None:
     # The first run fills the compilation cache, so that the compiler's memory is in neither figure.
     for index, num_rows in enumerate((10_000, 10_000, 100_000)):
         job = command(folder, ({"prompt": str(i)} for i in range(num_rows)), "--max-tokens=1")
-        _, status, usage = os.wait4(os.posix_spawn(job[0], [*job, folder / f"{index}.jsonl"], os.environ), 0)
+        _, status, usage = os.wait4(os.posix_spawn(job[0], [*job, f"{folder}/{index}.jsonl"], os.environ), 0)
         assert status == 0
         peaks.append(usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
     print(f"Peak memory: {peaks[1]:.0f} MiB at 10,000 rows, {peaks[2]:.0f} MiB at 100,000.")

@@ -13,8 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxmm import Engine, Request
-from jaxmm.batch import run_batch
+from jaxmm import Engine, Request, run_batch
 
 DEMO_FILES = Path(__file__).parent / "demo_files"
 PROMPT = "Represent the given image."

@@ -101,14 +101,14 @@ class RayWorkers:
             raise InputError(f"The workers need {count * gpus_each} GPUs, and this machine has {gpus}.")
         if count * gpus_each > gpus:
             logger.warning("The workers need %d GPUs, and the cluster has %d now.", count * gpus_each, gpus)
-        actor = ray.remote(
+        actor = ray.remote(_Actor).options(
             num_cpus=1,
             num_gpus=gpus_each,
             max_restarts=-1,
             max_task_retries=RETRIES,
             max_concurrency=CALLS_AT_ONCE,
-        )(_Actor)
-        self._actors = [
+        )
+        self._actors: list[Any] = [
             actor.remote(model, engine_options, options, folder, os.getcwd()) for _ in range(count)
         ]
         self._rows_a_call = max(1, min(MAX_ROWS_A_CALL, num_rows // (4 * count * CALLS_AT_ONCE)))

@@ -162,7 +162,7 @@ def task_of(fields: Mapping[str, Any], options: JobOptions) -> Task:
     if "image" in fields and "images" in fields:
         raise InputError("Give either image or images, not both.")
     # pandas turns the integers of a column with gaps into floats.
-    sampling = {
+    sampling: dict[str, Any] = {
         name: int(value) if isinstance(value := fields[name], float) and value.is_integer() else value
         for name in SAMPLING_FIELDS
         if name in fields

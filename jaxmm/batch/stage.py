@@ -66,8 +66,9 @@ class EngineStage:
                 results[index] = Result(finish_reason="error", error=error)
         indices = list(tasks)
         for position, outcome in self._service.as_completed(tasks.values()):
-            failed = isinstance(outcome, JaxmmError)
-            results[indices[position]] = Result(finish_reason="error", error=outcome) if failed else outcome
+            if isinstance(outcome, JaxmmError):
+                outcome = Result(finish_reason="error", error=outcome)
+            results[indices[position]] = outcome
         rows = [self._columns(results[index]) for index in range(size)]
         # Types are stated, since a batch in which no row failed, or every row, would not show them.
         text, count = pyarrow.string(), pyarrow.int64()
