@@ -73,22 +73,28 @@ def test_a_job_outlives_a_killed_worker(engine, tiny_llama, adapters, tmp_path, 
     assert {host.removeprefix("::ffff:") for host in hosts} - {"::1"} == {"127.0.0.1"}
 
 
-def test_the_stage_adds_answers_to_a_dataset(engine, tiny_llama, adapters):
-    rows = [row | {"max_tokens": 2 if row["id"] == 1 else None} for row in ROWS[:8]]
+def through_ray(rows, model, options):
     with connect("local", 2):
         import ray
 
-        answered = (
-            ray.data.from_items(rows, override_num_blocks=1)
-            .map_batches(
-                EngineStage,
-                fn_constructor_args=[tiny_llama],
-                fn_constructor_kwargs={"params": PARAMS, "adapters": adapters, **SMALL},
-                compute=ray.data.ActorPoolStrategy(size=1),
-                batch_size=4,
-            )
-            .take_all()
-        )
+        stage = {"fn_constructor_args": [model], "fn_constructor_kwargs": options}
+        dataset = ray.data.from_items(rows, override_num_blocks=1)
+        pool = ray.data.ActorPoolStrategy(size=1)
+        return dataset.map_batches(EngineStage, compute=pool, batch_size=4, **stage).take_all()
+
+
+def directly(rows, model, options):
+    import pyarrow
+
+    table = pyarrow.Table.from_pylist(rows)
+    batch = {name: table[name].to_numpy() for name in table.column_names}
+    return pyarrow.table(EngineStage(model, **options)(batch)).to_pylist()
+
+
+@pytest.mark.parametrize("route", [directly, pytest.param(through_ray, marks=pytest.mark.thorough)])
+def test_the_stage_adds_answers_to_a_dataset(route, engine, tiny_llama, adapters):
+    rows = [row | {"max_tokens": 2 if row["id"] == 1 else None} for row in ROWS[:8]]
+    answered = route(rows, tiny_llama, {"params": PARAMS, "adapters": adapters, **SMALL})
     answered.sort(key=lambda row: row["id"])
     assert "'absent'" in answered.pop(5)["error"]
     del rows[5]
