@@ -7,15 +7,15 @@ from pallas_kernels.mosaic import INTERPRETING, plgpu
 
 
 @contextlib.contextmanager
-def interpret_kernels() -> Iterator[None]:
-    """Interpret every kernel that is traced inside this context, with race detection.
+def interpret_kernels(*, detect_races: bool = True) -> Iterator[None]:
+    """Interpret every kernel that is traced inside this context.
 
     A race raises on JAX 0.12.1; JAX 0.11.2 prints "RACE DETECTED" and goes on. The interpreter lacks
     Ampere's copies, which the tests add to it.
     """
     token = INTERPRETING.set(True)
     try:
-        with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=detect_races)):
             yield
     finally:
         INTERPRETING.reset(token)

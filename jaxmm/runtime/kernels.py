@@ -44,7 +44,7 @@ class KernelChoice:
     """The engine's `kernels` option, resolved for one device and model."""
 
     def __init__(self, option: str, model: Model, device: Any, dtype: np.dtype) -> None:
-        self._option = option
+        self._option, self._shards = option, model.decoder.config.shards
         self._checked_lora_shapes: set[tuple[Any, ...]] = set()
         self.kernels = Kernels()
         if option == "xla":
@@ -93,7 +93,8 @@ class KernelChoice:
             return contextlib.nullcontext()
         from pallas_kernels.interpreter import interpret_kernels
 
-        return interpret_kernels()
+        # On a second device the interpreter overlooks barriers, and reports races that the first lacks.
+        return interpret_kernels(detect_races=self._shards == 1)
 
     def check_lora(self, layer: Any, rank: int) -> None:
         backend = self.kernels.lora

@@ -100,7 +100,7 @@ class AttentionCase:
         queries = _normal(rng, (self.tokens, self.kv_heads * self.group_size, self.head_dim), self.dtype, 2)
         queries[starts[-1] :] = np.nan
         lengths = _padded([keys for _, keys in self.sequences], self.max_sequences)
-        return queries, pool, RaggedBatch(starts, lengths, table)
+        return queries, pool, RaggedBatch._make([starts, lengths, table])
 
     def run(self, *operands: Any, backend: Backend) -> jax.Array:
         spec = AttentionSpec(self.head_dim**-0.5, self.soft_cap, self.window, self.value_dim)
@@ -161,7 +161,7 @@ class LoraCase:
         fields = [_padded([segment[i] for segment in self.segments], self.max_segments) for i in range(3)]
         y = _normal(rng, (self.rows, out_features), self.dtype)
         x = _normal(rng, (self.rows, self.in_features), self.dtype)
-        return y, x, Bank(a, b, used), Segments(*fields)
+        return y, x, Bank._make([a, b, used]), Segments._make(fields)
 
     def run(self, *operands: Any, backend: Backend) -> jax.Array:
         return _add(*operands, parts=self.parts, backend=backend)

@@ -61,7 +61,8 @@ def _write_model(folder: Path, config: dict[str, Any]) -> None:
 
 def time_jaxmm(job: Job, kernels: str) -> Outcome:
     params = SamplingParams(max_tokens=job.new_tokens, ignore_eos=True)
-    most, rates = job.adapter_counts[-1], {}
+    most = job.adapter_counts[-1]
+    rates: dict[int, float] = {}
     with tempfile.TemporaryDirectory() as name:
         model = Path(name) / "model"
         _write_model(model, job.full_config())

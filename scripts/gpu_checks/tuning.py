@@ -24,7 +24,7 @@ GROUPS: list[tuple[dict[str, tuple[int, ...]], list[str]]] = [
         {"decode_rows": (16, 64), "decode_keys": (32, 64, 128), "decode_stages": (2, 3, 4)},
         ["attention: 7B, decode 64 x 4096"],
     ),
-    ({"prefill_keys": (32, 64, 128), "prefill_stages": (2, 3)}, ["attention: 7B, prefill 4 x 1024"]),
+    ({"prefill_keys": (16, 32, 64, 128), "prefill_stages": (2, 3)}, ["attention: 7B, prefill 4 x 1024"]),
     ({"shrink_inputs": (64, 128, 256), "shrink_stages": (2, 3, 4)}, LORA_CASES),
     ({"expand_columns": (64, 128), "expand_stages": (2, 4, 8)}, LORA_CASES),
     ({"blocks_to_fill": (132, 216, 264, 396, 528)}, ["attention: 7B, decode 2 x 16384", LORA_CASES[0]]),

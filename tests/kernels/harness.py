@@ -259,7 +259,7 @@ def lowering_of(function, *args):
     """For `compile_for`: lowers a function from its arguments' shapes."""
 
     def lower(devices):
-        sharding = jax.sharding.SingleDeviceSharding(*devices)
+        sharding = jax.sharding.make_single_device_sharding(*devices)
         shapes = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args
         )

@@ -12,9 +12,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 sys.path.append(str(Path(__file__).parents[2] / "scripts"))
 
+import jax
 from gpu_checks.cases import AttentionCase, LoraCase
 
 from jaxmm.models import family_of
@@ -96,9 +97,10 @@ def main():
     parser.add_argument("--bytes", action="store_true")
     for name, choices in ("architectures", list(SHARED_MEMORY)), ("models", list(MODELS)):
         parser.add_argument(f"--{name}", nargs="+", type=type(choices[0]), choices=choices, default=choices)
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 64, 4096])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[64, 4096])
     parser.add_argument("--ranks", nargs="+", type=int, default=[16])
     arguments = parser.parse_args()
+    jax.config.update("jax_disable_most_optimizations", True)  # XLA's; Mosaic ignores it
     if arguments.bytes:
         for name, case in TRAFFIC.items():
             ratios = (f"{bytes_moved(case, each) / case.least_bytes:.2f}" for each in ("hopper", "ampere"))

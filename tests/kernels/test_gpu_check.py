@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 from gpu_checks.supervisor import run_checks
-from gpu_checks.tuning import GROUPS, keep_fastest
+from gpu_checks.tuning import GROUPS, keep_fastest, try_sizes
 
 from pallas_kernels.block_sizes import TABLE
-from tests.kernels.harness import HAS_KERNELS, parameters
+from tests.kernels.harness import HAS_KERNELS, ON_REQUEST, parameters
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
 TOY_CHECKS = ["ceilings", "attention", "LoRA", "tower: XLA attention", "engine"]
@@ -38,6 +38,27 @@ def test_toy_run_prints_a_table_and_writes_json(tmp_path, names):
     for check in (check for check in report["checks"] if check["name"] != "ceilings"):
         assert check["name"] != "LoRA" or check["bandwidth_share"] > 0
         assert 0 < check["error"] <= check["limit"] and check["ms"] > 0 and check["xla_ms"] > 0
+
+
+@ON_REQUEST
+@pytest.mark.parametrize(
+    ("part", "ways"),
+    [("throughput", ["0", "2"]), pytest.param("peer", ["mixed", "grouped"], marks=pytest.mark.reference)],
+)
+def test_toy_throughput_gives_a_rate_for_each_way(tmp_path, part, ways):
+    done = run_script(tmp_path, "--toy", "--part", part)
+    assert done.returncode == 0, done.stdout + done.stderr
+    [check] = json.loads((tmp_path / "gpu_check.json").read_text())["checks"]
+    assert list(check["tokens_per_s"]) == ways and min(check["tokens_per_s"].values()) > 0
+
+
+@ON_REQUEST
+@pytest.mark.kernels
+@pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2 or newer")
+def test_a_trial_checks_other_sizes_and_leaves_the_table_alone():
+    before = dict(TABLE)
+    outcome = try_sizes({"shrink_stages": 2}, ["LoRA: 2 rows, rank 32"], interpret=True)
+    assert outcome["status"] == "passed" and outcome["ms"] > 0 and before == TABLE
 
 
 def test_without_a_gpu_it_says_so(tmp_path):
