@@ -1,6 +1,7 @@
 """The kernels on the engine's own path: interpreted in tiny models, and compiled at real models' shapes."""
 
 import collections
+import functools
 import math
 import re
 
@@ -17,11 +18,17 @@ from tests.lowering import lower_step
 pytestmark = NEEDS_KERNELS
 
 
-@pytest.mark.parametrize("adapted", parameters({"QKV": ("text_model.*[qv]_proj", 1)}, {"all": ("", 4)}))
-def test_interpreted_engine_matches_xla(tmp_path, adapted):
-    targets, projections = adapted
-    sizes = {"requests": 3, "prompt_tokens": 5, "new_tokens": 3, "step_tokens": 4}
-    workload = Workload(vision=True, config={"num_hidden_layers": 1}, targets=targets, **sizes)
+# The prompt is longer than the window of Gemma's first layer.
+tiny = functools.partial(
+    Workload, config={"num_hidden_layers": 1}, prompt_tokens=28, new_tokens=3, step_tokens=4
+)
+GEMMA = tiny(write_text_model=write_gemma2, targets="[qv]_proj", requests=2)
+
+
+@pytest.mark.parametrize(
+    "workload", parameters({"Gemma 2": GEMMA}, {"Idefics3": tiny(vision=True, requests=3)})
+)
+def test_interpreted_engine_matches_xla(tmp_path, workload):
     workload.write(tmp_path)
     requests = workload.make_requests()
     with workload.open_engine(tmp_path, "float32", "xla") as engine:
@@ -43,16 +50,17 @@ def test_interpreted_engine_matches_xla(tmp_path, adapted):
         assert errors[phase] <= 2 * xla_errors[phase] < math.inf
     # Leaving the adapters out would show.
     assert teacher_forced_errors(base, exact)["prefill"] > 10 * xla_errors["prefill"]
-    assert stats["kernels"] == "interpret" and stats["images_encoded"] == 1
+    assert stats["kernels"] == "interpret" and stats["images_encoded"] == workload.vision
     assert ran.count("paged_attention") == stats["steps"]
-    assert ran.count("lora_shrink") == ran.count("lora_expand") >= projections * stats["steps"]
+    assert (
+        ran.count("lora_shrink")
+        == ran.count("lora_expand")
+        >= (1 if workload.targets else 4) * stats["steps"]
+    )
 
 
-@pytest.mark.parametrize("write", [write_gemma2, write_minicpm3])
-def test_other_attention_matches_xla(write):
-    """The prompt is longer than the window of Gemma's first layer."""
-    sizes = {"requests": 1, "prompt_tokens": 28, "new_tokens": 4, "step_tokens": 4}
-    workload = Workload(write_text_model=write, config={"num_hidden_layers": 1}, adapters=False, **sizes)
+def test_latent_attention_matches_xla():
+    workload = tiny(write_text_model=write_minicpm3, adapters=False, requests=1, prompt_tokens=18)
     with no_races(), recorded_kernels() as ran:
         outcome = check_engine(workload, "interpret")
     assert outcome["status"] == "passed" and outcome["error"] > 0, outcome
@@ -60,8 +68,8 @@ def test_other_attention_matches_xla(write):
 
 
 # `python -m tests.kernels.resources` compiles every model in several buckets, for every architecture.
-STEPS = {"Qwen2-VL-2B": 4, "Molmo-7B-D": 4096, "Gemma-2-2B": 4096, "MiniCPM3-4B": 64}
-MORE_STEPS = {"Llama-2-7B": 64, "SmolLM2-135M": 512}
+STEPS = {"Molmo-7B-D": 4096, "Gemma-2-2B": 4096, "MiniCPM3-4B": 64}
+MORE_STEPS = {"Qwen2-VL-2B": 4, "Llama-2-7B": 64, "SmolLM2-135M": 512}
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,7 @@ def test_a_trial_checks_other_sizes_and_leaves_the_table_alone():
     assert outcome["status"] == "passed" and outcome["ms"] > 0 and before == TABLE
 
 
+@ON_REQUEST
 def test_without_a_gpu_it_says_so(tmp_path):
     done = run_script(tmp_path)
     assert done.returncode == 2 and "no CUDA GPU" in done.stderr and "Traceback" not in done.stderr
