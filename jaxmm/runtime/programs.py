@@ -16,10 +16,14 @@ from jaxmm.adapters.banks import Banks
 from jaxmm.layers.basic import AXIS
 from jaxmm.models.family import modules
 from jaxmm.runtime.kernels import KernelChoice, Kernels
+from jaxmm.runtime.sharding import Sharding
 from jaxmm.runtime.step import run_tower
 from jaxmm.runtime.weights import Flat
 
 logger = logging.getLogger(__name__)
+
+# In bfloat16, the default order of operations holds float32 copies of all of a program's weights at once.
+CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class Call(NamedTuple):
@@ -97,8 +101,9 @@ def lower(call: Call, kernels: Kernels, mesh: Any, place: Callable[[Any], Any] =
 class Programs:
     """Each is compiled at its first use for a bucket, and again after `forget`."""
 
-    def __init__(self, choice: KernelChoice, mesh: Any) -> None:
-        self._choice, self._mesh = choice, mesh
+    def __init__(self, choice: KernelChoice, sharding: Sharding) -> None:
+        self._choice, self._mesh = choice, sharding.mesh
+        self._options = CPU_OPTIONS if sharding.on_cpu else {}
         self.compiled: dict[tuple[Hashable, ...], Any] = {}  # by module, a description, and any variant
 
     def forget(self, changed_modules: set[str]) -> None:
@@ -114,7 +119,7 @@ class Programs:
             logger.info("Compiling the %s for %s (kept for later runs)...", *key[:2])
             start = time.perf_counter()
             with self._choice.context():
-                self.compiled[key] = lower(call, self._choice.kernels, self._mesh).compile()
+                self.compiled[key] = lower(call, self._choice.kernels, self._mesh).compile(self._options)
             logger.debug("That took %.1f s.", time.perf_counter() - start)
         return self.compiled[key]
 

@@ -51,7 +51,7 @@ class Runner:
         self._config, self._sharding, self._plan = share.decoder.config, sharding, plan
         weights, self.weight_samples = load_weights(base, share, sharding, plan.dtype)
         self._decoder = flatten(share.decoder, "decoder").replacing(weights)
-        programs = self.programs = Programs(choice, sharding.mesh)
+        programs = self.programs = Programs(choice, sharding)
         slots = self.slots = AdapterSlots(base.model, share, sharding, plan, choice, plan.max_loras)
         head = flatten(share.decoder.head, HEAD).replacing(weights)
         self._sampler = Sampler(head, self._config.vocab_size, programs, slots, sharding, plan.max_num_seqs)

@@ -40,7 +40,7 @@ class Sharding:
     """An array is split along the axis in which a device's share of it is shorter."""
 
     def __init__(self, devices: Sequence[Any]) -> None:
-        self.size = len(devices)
+        self.size, self.on_cpu = len(devices), devices[0].platform == "cpu"
         self.mesh = Mesh(np.array(devices), (AXIS,)) if self.size > 1 else None
         self._single = make_single_device_sharding(devices[0])
 
