@@ -1,6 +1,6 @@
 """Set up and run every check: lint, types, and the tests in three environments.
 
-    python3 scripts/test.py [--only NAME]... [arguments for pytest]
+    python3 scripts/test.py [--only NAME]... [--thorough] [arguments for pytest]
 
 `reference` is this Python with torch and peft. `jax-oldest` and `jax-newest` are Python 3.12 or newer without
 torch, with the first JAX that runs the Pallas kernels and with the newest.
@@ -26,18 +26,18 @@ SUITE_NAMES = ["reference", "jax-oldest", "jax-newest"]
 LINTERS = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]
 PYTEST_FOUND_NO_TESTS = 5
 # OpenMP's threads would otherwise spin on the cores that the other suites need.
-TEST_VARIABLES = {"OMP_WAIT_POLICY": "PASSIVE", **VARIABLES, "JAX_PLATFORMS": "cpu"}
+TEST_VARIABLES = {"OMP_WAIT_POLICY": "PASSIVE", "OMP_NUM_THREADS": "1", **VARIABLES, "JAX_PLATFORMS": "cpu"}
 
 
 @dataclass(frozen=True)
 class Suite:
     environment: Environment
     markers: str
-    lint: bool = False
+    is_reference: bool = False
 
 
 def reference_suite() -> Suite:
-    return Suite(Environment("reference", extras="dev", from_pip=[TORCH]), "not kernels", lint=True)
+    return Suite(Environment("reference", extras="dev", from_pip=[TORCH]), "not kernels", is_reference=True)
 
 
 def kernel_suites(python: str) -> list[Suite]:
@@ -56,8 +56,8 @@ def kernel_suites(python: str) -> list[Suite]:
 class Runner:
     """Runs suites side by side, and prints each stage's output in one piece when the stage ends."""
 
-    def __init__(self, pytest_arguments: list[str]) -> None:
-        self.pytest_arguments = pytest_arguments
+    def __init__(self, pytest_arguments: list[str], *, thorough: bool) -> None:
+        self.pytest_arguments, self.thorough = pytest_arguments, thorough
         self.summary: list[str] = []
         self.failed = False
         self.ran_tests = False
@@ -74,11 +74,15 @@ class Runner:
             is_ready = True
         if not is_ready:
             return
-        for linter in LINTERS if suite.lint and not self.pytest_arguments else []:
+        for linter in LINTERS if suite.is_reference and not self.pytest_arguments else []:
             with self._stage(" ".join(linter)) as output:
                 self._run([environment.python, "-m", *linter], output)
         with self._stage(f"{environment.name}: pytest") as output:
-            pytest = [environment.python, "-m", "pytest", "-q", "-rfEs", "--durations=5", "-m", suite.markers]
+            left_out = ["thorough"] if suite.is_reference else ["thorough", "once"]
+            markers = " and not ".join([suite.markers, *([] if self.thorough else left_out)])
+            pytest = [environment.python, "-m", "pytest", "-q", "-rfE", "--durations=5", "-m", markers]
+            if suite.is_reference and not self.pytest_arguments:  # It is most of the work.
+                pytest += ["-n", "2", "--dist", "loadfile"]
             pytest += ["-o", f"cache_dir={environment.folder / 'pytest-cache'}", *self.pytest_arguments]
             try:
                 self._run(pytest, output)
@@ -121,13 +125,14 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--only", action="append", choices=SUITE_NAMES, help="run in this environment only")
+    parser.add_argument("--thorough", action="store_true", help="also run the tests that CI leaves out")
     options, pytest_arguments = parser.parse_known_args()
     wanted = options.only or SUITE_NAMES
 
     python = find_python(KERNEL_PYTHON)
     available = [reference_suite(), *(kernel_suites(python) if python else [])]
     suites = [suite for suite in available if suite.environment.name in wanted]
-    runner = Runner(pytest_arguments)
+    runner = Runner(pytest_arguments, thorough=options.thorough)
     if skipped := sorted(set(wanted) - {suite.environment.name for suite in suites}):
         reason = (
             f"{' and '.join(skipped)}, and so the Pallas kernels' tests: found no Python "

@@ -9,6 +9,8 @@ from random_models import write_idefics3, write_llama
 
 # JAX reads these when it is imported, here and in the subprocesses that tests start.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # for tensor parallelism
+# Compiling is most of the tests' time, and this halves it. The benchmark checks fully optimised programs.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # One run shares its programs, and leaves the user's alone.
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxmm-tests-")
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)

@@ -19,6 +19,8 @@ from safetensors.numpy import load_file, save_file
 from jaxmm import Engine, Request, Result, SamplingParams, cli
 from jaxmm.flags import EngineFlags, SamplingFlags
 
+pytestmark = pytest.mark.once
+
 ROOT = Path(__file__).parent.parent
 PROMPT = "What is in the picture?"
 POOL_BYTES = 2**22

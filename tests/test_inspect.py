@@ -13,6 +13,8 @@ from typer.testing import CliRunner
 from convert.cli import app
 from jaxmm import CheckpointError
 
+pytestmark = pytest.mark.once
+
 
 def inspect(source, *options, status=0):
     """The report, with single spaces."""

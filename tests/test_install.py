@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.once
+
 ROOT = Path(__file__).parent.parent
 PACKAGES = ["jaxmm", "pallas_kernels", "convert"]
 
@@ -46,7 +48,8 @@ def test_the_wheel_holds_the_three_packages_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     sources = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
-    assert names == {"jaxmm/py.typed", *(path.relative_to(ROOT).as_posix() for path in sources)}
+    data = ["jaxmm/py.typed", "pallas_kernels/block_sizes.json"]
+    assert names == {*data, *(path.relative_to(ROOT).as_posix() for path in sources)}
 
 
 def test_both_commands_work_beside_a_users_own_convert_py(commands, tiny_vlm, tmp_path):

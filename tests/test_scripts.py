@@ -11,6 +11,8 @@ import environments
 import pytest
 from environments import Environment, find_python
 
+pytestmark = pytest.mark.once
+
 
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):

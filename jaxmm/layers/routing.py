@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import Backend
 from pallas_kernels.lora import Bank, Segments, add_lora, plan_lora, unsupported
-from pallas_kernels.lora.xla import slot_update
+from pallas_kernels.lora.xla import slot_updates
 
 
 @jax.tree_util.register_dataclass
@@ -44,7 +44,7 @@ class UniformRouting:
 
     def add_updates(self, y: jax.Array, x: jax.Array, bank: Bank, parts: tuple[int, ...]) -> jax.Array:
         def updated(y: jax.Array) -> jax.Array:
-            return (y + slot_update(x, bank, self.slots, parts)).astype(y.dtype)
+            return (y + jnp.hstack(slot_updates(x, bank, self.slots, parts))).astype(y.dtype)
 
         return jax.lax.cond((self.slots >= 0) & (bank.used[self.slots] > 0), updated, lambda y: y, y)
 

@@ -18,6 +18,8 @@ TowerAttention = Literal["xla", "cudnn"]
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 QUERY_BLOCK = 128
+MANY_SCORES = 2**16
+MASKED = -1e30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +45,27 @@ def full_attention(q: jax.Array, k: jax.Array, v: jax.Array, implementation: Tow
 
 def masked_attention(q: jax.Array, k: jax.Array, v: jax.Array, *, visible: jax.Array | None) -> jax.Array:
     """Arrays are [..., heads, patches, head_dim], and `visible` broadcasts to [..., heads, queries, keys]."""
-    scores = jnp.einsum("...qd,...kd->...qk", q, k, precision="highest", preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(scores * q.shape[-1] ** -0.5, where=visible).astype(v.dtype)
-    return jnp.einsum("...qk,...kd->...qd", weights, v, precision="highest")
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        scores = _product("...qd,...kd->...qk", q, k) * q.shape[-1] ** -0.5
+        if visible is not None:
+            scores = jnp.where(visible, scores, MASKED)
+        weights = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
+        sums = _product("...qk,...kd->...qd", weights.astype(v.dtype), v)
+        return (sums / weights.sum(axis=-1, keepdims=True)).astype(v.dtype)
+
+    def head_by_head(*arrays: jax.Array) -> jax.Array:
+        """One head's scores stay in a CPU's cache."""
+        heads = [each.reshape(-1, *each.shape[-2:]) for each in arrays]
+        return jax.lax.map(lambda head: attend(*head), heads).reshape(q.shape)
+
+    if (visible is not None and visible.ndim > 2) or q.shape[-2] * k.shape[-2] < MANY_SCORES:
+        return attend(q, k, v)
+    return jax.lax.platform_dependent(q, k, v, cpu=head_by_head, default=attend)
+
+
+def _product(axes: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.einsum(axes, left, right, precision="highest", preferred_element_type=jnp.float32)
 
 
 @jax.tree_util.register_dataclass

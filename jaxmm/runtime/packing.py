@@ -12,14 +12,19 @@ from pallas_kernels.lora import Segments
 from pallas_kernels.paged_attention import RaggedBatch
 
 OUT_OF_BOUNDS = np.iinfo(np.int32).max  # a write there is dropped
-# Small steps are bound by reading the weights, so finer buckets there would only add compilations.
-SMALLEST_BUCKET, SECOND_BUCKET = 4, 16
+SMALLEST_BATCH, SECOND_BATCH = 4, 16
 
 
-def buckets(largest: int) -> list[int]:
-    """The sizes to compile, for steps of up to `largest` tokens or rows."""
-    powers = [1 << n for n in range(largest.bit_length()) if 1 << n >= SECOND_BUCKET]
-    return [*(size for size in (SMALLEST_BUCKET, *powers) if size < largest), max(largest, SMALLEST_BUCKET)]
+def buckets(largest: int, *, on_cpu: bool) -> list[int]:
+    """The sizes to compile, for steps of up to `largest` tokens or rows.
+
+    Small steps are bound by reading the weights, so finer buckets would only add compilations. But a CPU
+    multiplies one row half as fast again as two.
+    """
+    powers = [1 << n for n in range(largest.bit_length()) if 1 << n >= SECOND_BATCH]
+    if largest <= SMALLEST_BATCH:
+        return [SMALLEST_BATCH]
+    return [*[1] * on_cpu, *(size for size in (SMALLEST_BATCH, *powers) if size < largest), largest]
 
 
 def _padded(values: Any, length: int, fill: int = 0) -> Any:

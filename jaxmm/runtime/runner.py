@@ -63,7 +63,7 @@ class Runner:
             )
         self._no_rows = {
             size: sharding.zeros((size, self._config.hidden_size), plan.dtype)
-            for size in buckets(plan.step_tokens)
+            for size in buckets(plan.step_tokens, on_cpu=sharding.on_cpu)
         }
         self._allocate_pools()
 
@@ -140,7 +140,7 @@ class Runner:
         )
         arrays = (given_rows, self._sampler.state.last_tokens)
         call = Call(run_decoder, self._decoder, self.slots.banks["decoder"], self._pools, batch, arrays)
-        self._pools, outputs = self.programs.run(("decoder", f"{bucket} tokens"), call)
+        self._pools, outputs = self.programs.run(("decoder", f"{bucket} token(s)"), call)
         return outputs
 
     def _given_rows(self, chunks: list[Chunk], bucket: int) -> tuple[Any, np.ndarray]:

@@ -11,10 +11,10 @@ import numpy as np
 
 from jaxmm.runtime.packing import buckets, history_row, pack_head
 from jaxmm.runtime.programs import Call, Programs
-from jaxmm.runtime.sampling import Scores
+from jaxmm.runtime.sampling import SamplingBatch, Scores
 from jaxmm.runtime.sharding import Sharding
 from jaxmm.runtime.slots import AdapterSlots, write_row
-from jaxmm.runtime.step import SamplerState, run_head, score_prompt
+from jaxmm.runtime.step import HeadBatch, SamplerState, run_head, score_prompt
 from jaxmm.runtime.weights import Flat
 from jaxmm.scheduling.sequence import NO_SLOT, Chunk, Sequence
 
@@ -52,7 +52,7 @@ class Sampler:
         seats: int,
     ) -> None:
         self._head, self._vocab_size, self._programs, self._slots = head, vocab_size, programs, slots
-        self._sharding, self._seats, self._buckets = sharding, seats, buckets(seats)
+        self._sharding, self._seats, self._buckets = sharding, seats, buckets(seats, on_cpu=sharding.on_cpu)
         self._own_vocab_sizes: set[int] = set()
         self.state: Any = None
         self.reset()
@@ -77,7 +77,8 @@ class Sampler:
         own_heads = [(self._slots.abstract_head(size), size) for size in self._own_vocab_sizes]
         for own in (None, *own_heads):
             for bucket in self._buckets:
-                self._programs.compile(*self._head_call(own, [], [], bucket, last))
+                for allowed in (None, self._no_masks[bucket]):
+                    self._programs.compile(*self._head_call(own, pack_head([], [], bucket), last, allowed))
             self._programs.compile(*self._score_call(own, NO_SLOT, np.asarray(last)[:0], []))
         self._history_of.pop(0, None)
         self._write_history(0, np.zeros(self._width, np.int32))
@@ -94,9 +95,9 @@ class Sampler:
         started = []
         for slot, rows in rows_by_head.items():
             bucket = next(size for size in self._buckets if size >= len(rows))
-            self.state, scores = self._programs.run(
-                *self._head_call(self._own(slot), chunks, rows, bucket, last)
-            )
+            batch = pack_head(chunks, rows, bucket)
+            allowed = self._masks(batch.sampling, [chunks[row].sequence for row in rows])
+            self.state, scores = self._programs.run(*self._head_call(self._own(slot), batch, last, allowed))
             scores.tokens.copy_to_host_async()
             scores.logprobs.copy_to_host_async()
             started.append((rows, scores))
@@ -122,17 +123,19 @@ class Sampler:
         module, banks = (own[0], {}) if own else (self._head, self._slots.banks["head"])
         return ("head", label, own and own[1]), Call(program, module, banks, *arguments)
 
-    def _head_call(
-        self, own: OwnHead | None, chunks: list[Chunk], rows: list[int], bucket: int, last: jax.Array
-    ) -> tuple[Any, Call]:
-        batch, allowed = pack_head(chunks, rows, bucket), self._no_masks[bucket]
-        if batch.sampling.constrained.any():
-            masks = np.zeros(allowed.shape, np.uint32)
-            for index, row in enumerate(rows):
-                if (mask := chunks[row].sequence.allowed) is not None:
-                    masks[index, : len(mask)] = mask
-            allowed = self._sharding.put(masks, masks.shape)
-        return self._call(own, f"{bucket} rows", run_head, self.state, batch, (last, allowed))
+    def _head_call(self, own: OwnHead | None, batch: HeadBatch, last: jax.Array, allowed: Any) -> Any:
+        label = f"{len(batch.rows)} {'greedy' if allowed is None else 'sampled'} row(s)"
+        return self._call(own, label, run_head, self.state, batch, (last, allowed))
+
+    def _masks(self, batch: SamplingBatch, sequences: list[Sequence]) -> jax.Array | None:
+        no_masks = self._no_masks[len(batch.seat)]
+        if not batch.constrained.any():
+            return no_masks if batch.temperature.any() or batch.uses_history.any() else None
+        masks = np.zeros(no_masks.shape, np.uint32)
+        for row, sequence in enumerate(sequences):
+            if sequence.allowed is not None:
+                masks[row, : len(sequence.allowed)] = sequence.allowed
+        return self._sharding.put(masks, masks.shape)
 
     def _score_call(self, own: OwnHead | None, slot: int, hidden: np.ndarray, targets: list[int]) -> Any:
         count = len(targets)

@@ -53,15 +53,26 @@ def score(logits: jax.Array, tokens: jax.Array, wants_top: jax.Array) -> Scores:
 
 
 def sample(
-    logits: jax.Array, history: jax.Array, batch: SamplingBatch, allowed: jax.Array
+    logits: jax.Array, history: jax.Array, batch: SamplingBatch, allowed: jax.Array | None
 ) -> tuple[Scores, jax.Array]:
-    """logits [rows, vocab] float32 -> the chosen tokens, and `history` [seats, vocab] with them counted."""
+    """logits [rows, vocab] float32 -> the chosen tokens, and `history` [seats, vocab] with them counted.
+
+    `allowed` [rows, vocab / 32] has a bit for each token. It is None if every row just takes the likeliest,
+    which makes a program of its own that compiles faster and needs a fraction of the memory.
+    """
+    if allowed is None:
+        return score(logits, _argmax(logits), batch.wants_top.any()), history
     shaped = lax.cond(batch.uses_history.any(), lambda: _penalise(logits, history, batch), lambda: logits)
-    shaped = lax.cond(batch.constrained.any(), lambda: _constrain(shaped, allowed, batch), lambda: shaped)
-    tokens = lax.cond(batch.temperature.any(), lambda: _draw(shaped, batch), lambda: shaped.argmax(axis=1))
-    tokens = tokens.astype(jnp.int32)
+    shaped = _constrain(shaped, allowed, batch)
+    tokens = lax.cond(batch.temperature.any(), lambda: _draw(shaped, batch), lambda: _argmax(shaped))
     history = history.at[batch.seat, tokens].add(jnp.where(batch.uses_history, ONE_OUTPUT, 0), mode="drop")
     return score(logits, tokens, batch.wants_top.any()), history
+
+
+def _argmax(values: jax.Array) -> jax.Array:
+    """The first largest of each row. On the CPU two plain reductions take a fraction of argmax's time."""
+    is_largest, last = values == values.max(axis=1, keepdims=True), values.shape[1] - 1
+    return jnp.where(is_largest, jnp.arange(last + 1, dtype=jnp.float32), last).min(axis=1).astype(jnp.int32)
 
 
 def _constrain(logits: jax.Array, allowed: jax.Array, batch: SamplingBatch) -> jax.Array:
@@ -95,7 +106,7 @@ def _draw(logits: jax.Array, batch: SamplingBatch) -> jax.Array:
         return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
 
     drawn = jnp.where(kept, scaled + jax.vmap(noise)(batch.entropy), -jnp.inf)
-    return jnp.where(random[:, None], drawn, logits).argmax(axis=1)
+    return _argmax(jnp.where(random[:, None], drawn, logits))
 
 
 def _shallowest(depths: jax.Array, masses: jax.Array, target: jax.Array) -> jax.Array:

@@ -81,11 +81,11 @@ def run_head(
     state: SamplerState,
     batch: HeadBatch,
     last: jax.Array,
-    allowed: jax.Array,
+    allowed: jax.Array | None,
     *,
     kernels: Kernels,
 ) -> tuple[SamplerState, Scores]:
-    """Choose a token for each row. `allowed` [rows, vocab / 32] holds a bit for each, in constrained rows."""
+    """Choose a token for each row, from the hidden states `last` [seats, hidden]."""
     logits = head(last[batch.rows], MixedRouting.plan(batch.segments, len(batch.rows), kernels.lora))
     scores, history = sample(logits, state.history, batch.sampling, allowed)
     last_tokens = state.last_tokens.at[batch.sampling.seat].set(scores.tokens, mode="drop")

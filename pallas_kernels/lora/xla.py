@@ -33,8 +33,8 @@ def plan(segments: Segments, *, num_rows: int) -> Plan:
     return Plan(starts, segments.slots[segment], owned_rows, live_tiles)
 
 
-def slot_update(x: jax.Array, bank: Bank, slot: jax.Array, parts: tuple[int, ...]) -> jax.Array:
-    """One slot's update B·A·x [rows, out] in float32, for x [rows, in]."""
+def slot_updates(x: jax.Array, bank: Bank, slot: jax.Array, parts: tuple[int, ...]) -> list[jax.Array]:
+    """One slot's update B·A·x [rows, width] to each part in float32, for x [rows, in]."""
     rank = bank.b.shape[1]
     shrunk = jnp.einsum("ti,ri->tr", x, bank.a[slot], precision="highest")
     updates = []
@@ -42,7 +42,7 @@ def slot_update(x: jax.Array, bank: Bank, slot: jax.Array, parts: tuple[int, ...
         b = lax.dynamic_slice(bank.b, (slot, 0, sum(parts[:index])), (1, rank, width))[0]
         part = shrunk[:, index * rank : (index + 1) * rank]
         updates.append(jnp.dot(part, b, precision="highest", preferred_element_type=jnp.float32))
-    return jnp.concatenate(updates, axis=1)
+    return updates
 
 
 def add(y: jax.Array, x: jax.Array, bank: Bank, plan: Plan, *, parts: tuple[int, ...]) -> jax.Array:
@@ -50,12 +50,17 @@ def add(y: jax.Array, x: jax.Array, bank: Bank, plan: Plan, *, parts: tuple[int,
 
     def add_tile(tile: jax.Array, y: jax.Array) -> jax.Array:
         start = plan.starts[tile]
-        update = slot_update(lax.dynamic_slice_in_dim(x, start, tile_rows), bank, plan.slots[tile], parts)
-        update = jnp.where(plan.owned_rows[tile][:, None], update, 0)
-        updated = lax.dynamic_slice_in_dim(y, start, tile_rows) + update
-        return lax.dynamic_update_slice_in_dim(y, updated.astype(y.dtype), start, axis=0)
+        updates = slot_updates(lax.dynamic_slice_in_dim(x, start, tile_rows), bank, plan.slots[tile], parts)
+        for index, update in enumerate(updates):
+            corner = (start, sum(parts[:index]))
+            updated = lax.dynamic_slice(y, corner, update.shape) + jnp.where(
+                plan.owned_rows[tile, :, None], update, 0
+            )
+            y = lax.dynamic_update_slice(y, updated.astype(y.dtype), corner)
+        return y
 
-    return lax.fori_loop(0, plan.live_tiles, add_tile, y)
+    is_used = (plan.owned_rows.any(axis=1) & (bank.used[plan.slots] > 0)).any()
+    return lax.fori_loop(0, jnp.where(is_used, plan.live_tiles, 0), add_tile, y)
 
 
 def add_by_tile(

@@ -11,8 +11,8 @@ from pallas_kernels.tiles import cut_into_tiles
 
 PREFILL_TILE_ROWS = 64
 PREFILL_BLOCK_TOKENS = 128
-DECODE_SEQUENCES_AT_ONCE = 8
-DECODE_BLOCK_TOKENS = 64
+DECODE_SEQUENCES_AT_ONCE = 16
+DECODE_BLOCK_TOKENS = 32  # for that many sequences; fewer take longer blocks
 MASKED = -1e30
 
 
@@ -61,7 +61,8 @@ def _prefill_tiles(batch: RaggedBatch, num_tokens: int) -> Tiles:
 
 def attend(queries: jax.Array, pool: jax.Array, plan: Plan, *, spec: AttentionSpec) -> jax.Array:
     out = jnp.zeros((*queries.shape[:2], spec.value_dim or queries.shape[2]), queries.dtype)
-    for tiles, block_tokens in (plan.decode, DECODE_BLOCK_TOKENS), (plan.prefill, PREFILL_BLOCK_TOKENS):
+    decode_tokens = DECODE_BLOCK_TOKENS * min(4, DECODE_SEQUENCES_AT_ONCE // plan.decode.rows.shape[1])
+    for tiles, block_tokens in (plan.decode, decode_tokens), (plan.prefill, PREFILL_BLOCK_TOKENS):
         out = _attend_tiles(out, queries, pool, plan.page_table, tiles, block_tokens, spec)
     return out
 
@@ -102,7 +103,11 @@ def _attend_tiles(
             pages = page_table.at[sequences[:, None], columns].get(mode="clip")
             key_positions = block * block_tokens + jnp.arange(block_tokens)
             keys = gather(pages, 0)
-            scores = product("thqd,thkd->thqk", q, keys) * spec.scale
+            if tile_rows == 1:  # XLA:CPU repacks the right operand, so that should be the small one.
+                scores = lax.optimization_barrier(product("thkd,thqd->thkq", keys, q)).swapaxes(2, 3)
+            else:
+                scores = product("thqd,thkd->thqk", q, keys)
+            scores *= spec.scale
             if spec.soft_cap:
                 scores = jnp.tanh(scores / spec.soft_cap) * spec.soft_cap
             visible = key_positions <= positions

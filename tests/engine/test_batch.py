@@ -23,6 +23,8 @@ from jaxmm.batch.job import open_job
 from jaxmm.batch.options import JobOptions
 from jaxmm.batch.rows import Names, Worker
 
+pytestmark = pytest.mark.once
+
 FROZEN = Path(__file__).parent.parent / "frozen" / "batch-v1"
 PARAMS = SamplingParams(max_tokens=4, ignore_eos=True)
 ADAPTERS = ["language", "base", "head"]

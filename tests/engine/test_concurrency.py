@@ -14,6 +14,8 @@ from engine.support import GREEDY, assert_idle, assert_same, picture, small_engi
 import jaxmm
 from jaxmm import Request
 
+pytestmark = pytest.mark.once
+
 PACKAGE = str(Path(jaxmm.__file__).parent)
 
 

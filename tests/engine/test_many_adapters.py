@@ -21,6 +21,8 @@ from engine.support import (
 from jaxmm import AdapterError, Request
 from jaxmm.adapters.adapter import Adapter
 
+pytestmark = pytest.mark.once
+
 
 @pytest.fixture
 def many(llama_adapters, tmp_path):

@@ -26,9 +26,15 @@ OPTIONS = {
     "dtype": "float32",
     "max_model_len": 1024,
     "max_num_seqs": 16,
-    "max_num_batched_tokens": 128,
+    "max_num_batched_tokens": 64,
     "kv_cache_memory_bytes": 2**27,
 }
+
+
+@pytest.fixture(autouse=True)
+def one_bucket(monkeypatch):
+    """Each bucket of a real model takes seconds to compile, and tiny models test the smaller ones."""
+    monkeypatch.setattr("jaxmm.runtime.runner.buckets", lambda largest, on_cpu: [largest])
 
 
 def make_adapters(model, folder, settings):

@@ -5,6 +5,7 @@ import json
 import math
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import jax
 import numpy as np
@@ -45,18 +46,10 @@ WRITERS = {
     "molmo": lambda _: GOLDEN / "tiny-molmo",
     "molmo_o": lambda _: GOLDEN / "tiny-molmo-o",
 }
-ON_EVERY_RUN = {
-    ("llama", 4),
-    ("gemma2", 2),
-    ("minicpm3", 2),
-    ("idefics3", 4),
-    ("qwen2_vl", 2),
-    ("molmo_o", 4),
-}
+IN_CI = {("gemma2", 2), ("minicpm3", 2), ("idefics3", 4), ("qwen2_vl", 2), ("molmo_o", 4)}
+MARKS = dict.fromkeys(IN_CI, pytest.mark.once) | {("llama", 4): ()}
 CASES = [
-    pytest.param(family, size, marks=() if (family, size) in ON_EVERY_RUN else pytest.mark.thorough)
-    for family in WRITERS
-    for size in (2, 4)
+    pytest.param(*case, marks=MARKS.get(case, pytest.mark.thorough)) for case in product(WRITERS, (2, 4))
 ]
 OPTIONS = {
     "max_num_batched_tokens": 4,
