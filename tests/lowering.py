@@ -1,4 +1,4 @@
-"""Lowering the engine's decoder program for an abstract model, for devices that need not be there."""
+"""Lowering the engine's step for an abstract model, for devices that need not be there."""
 
 import jax
 import jax.numpy as jnp
@@ -6,10 +6,10 @@ import numpy as np
 
 from jaxmm.adapters.banks import BankLayout
 from jaxmm.models.family import HEAD, in_tower, linears, modules
-from jaxmm.runtime.packing import pack_decoder
+from jaxmm.runtime.packing import pack_decoder, pack_head
 from jaxmm.runtime.programs import Call, lower
 from jaxmm.runtime.sharding import Sharding, one_share, split_axis
-from jaxmm.runtime.step import run_decoder
+from jaxmm.runtime.step import SamplerState, run_decoder, run_head
 from jaxmm.runtime.weights import flatten
 
 
@@ -43,9 +43,20 @@ def lower_step(model, *, kernels, tokens, pages, rank, devices, dora=False, dtyp
         sharding.abstract((tokens, config.hidden_size), dtype, None),
         sharding.abstract((64,), np.int32, None),
     )
+    return lower(Call(run_decoder, decoder, banks, pools, batch, arrays), kernels, sharding.mesh)
 
-    def place(arguments):
-        *others, words, arrays = arguments
-        return (*others, sharding.abstract(words.shape, words.dtype, None), arrays)
 
-    return lower(Call(run_decoder, decoder, banks, pools, batch, arrays), kernels, sharding.mesh, place)
+def lower_head(model, *, kernels, rank, devices):
+    """The rest of a step on one device: 64 rows through the head, with a bank, and the full sampler."""
+    config, sharding = model.decoder.config, Sharding(devices)
+
+    def abstract(*shape, dtype=jnp.bfloat16):
+        return sharding.abstract(shape, dtype, None)
+
+    head = flatten(model.decoder.head, HEAD)
+    head = head._replace(leaves=[abstract(*leaf.shape) for leaf in head.leaves])
+    slot = BankLayout({HEAD: rank}).slot_shapes(modules(model), jnp.bfloat16)[HEAD]
+    banks = {"": {role: abstract(8, *shape, dtype=dtype) for role, (shape, dtype) in slot.items()}}
+    state = SamplerState(abstract(64, config.vocab_size, dtype=np.int32), abstract(64, dtype=np.int32))
+    arrays = (abstract(64, config.hidden_size), abstract(64, -(-config.vocab_size // 32), dtype=np.uint32))
+    return lower(Call(run_head, head, banks, state, pack_head([], [], 64), arrays), kernels, None)

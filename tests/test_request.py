@@ -25,6 +25,7 @@ BAD_VALUES = {
     "repetition_penalty": [0, 1e-60],
     "logprobs": [-1, 21, True],
     "prompt_logprobs": [21],
+    "json_schema": ["{", "[]", 5, {"minimum": float("nan")}, {"enum": {1}}],
     "skip_special_tokens": [None],
 }
 

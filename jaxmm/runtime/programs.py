@@ -86,11 +86,10 @@ def _run(
     return mapped(*arguments)
 
 
-def lower(call: Call, kernels: Kernels, mesh: Any, place: Callable[[Any], Any] = lambda tree: tree) -> Any:
-    """`place` may say where the arguments will be, to compile for a device that is not there."""
+def lower(call: Call, kernels: Kernels, mesh: Any) -> Any:
     leaves, structure = jax.tree.flatten(call.batch)
     layout = (structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
-    arguments = place((call.module.leaves, call.banks, call.state, _as_words(call.batch), call.arrays))
+    arguments = (call.module.leaves, call.banks, call.state, _as_words(call.batch), call.arrays)
     shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments)]
     specs = tuple(getattr(each, "spec", PartitionSpec()) for each in shardings)
     return _run.lower(

@@ -53,10 +53,8 @@ def against_peer(job: Job, repeats: int, scratch: Path, *, with_llama: bool = Fa
             for name in list(ways)[1:]:
                 check_outputs(peer, items, outputs["jaxmm"], outputs[name])
         peaks = {name: worker.call("peak_bytes") for name, (worker, _) in ways.items()}
-        if job.adapters:
-            base = jaxmm.call(
-                "run", [dataclasses.replace(item, adapter="base") for item in items[: len(job.adapters)]]
-            )
+        if job.adapters and not job.pictures:  # A short answer about a picture may well be the same.
+            base = jaxmm.call("run", [dataclasses.replace(item, adapter="base") for item in items])
             require(all(map(list.__ne__, base, outputs["jaxmm"])), "an adapter gave the base model's answer")
         if with_llama and shutil.which("llama-server") and importlib.util.find_spec("gguf"):
             with closing(LlamaServer(job, scratch)) as server:
@@ -83,7 +81,7 @@ def against_itself(variants: dict[str, tuple[Job, dict[str, Any]]], repeats: int
         workers = {}
         for name, (job, options) in variants.items():
             workers[name] = stack.enter_context(closing(Worker(Jaxmm, job, **options)))
-            workers[name].call("run", job.items(WARM_UP))
+            workers[name].call("run", job.items(WARM_UP)[:96])
         times: dict[str, list[float]] = {name: [] for name in variants}
         for number in range(repeats):
             for name, (job, _) in variants.items():

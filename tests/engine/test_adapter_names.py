@@ -17,6 +17,8 @@ from engine.support import (
 
 from jaxmm import InputError, JaxmmError, Request
 
+pytestmark = pytest.mark.once
+
 
 def answer(engine, adapter):
     return engine.generate([Request(tokens(200, 40), adapter=adapter)], GREEDY)[0]

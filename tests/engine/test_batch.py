@@ -355,6 +355,7 @@ def test_the_example_scripts_run(tiny_vlm, tmp_path, output, monkeypatch, capsys
 
 
 @pytest.mark.real_weights
+@pytest.mark.thorough
 def test_smolvlms_constrained_answers_fit_their_schemas(tmp_path, output):
     pytest.importorskip("llguidance")
     jsonschema = pytest.importorskip("jsonschema")

@@ -19,6 +19,8 @@ from random_models import write_adapter, write_llama
 
 from jaxmm import AdapterError, CheckpointError, InputError, JaxmmError, Request
 
+pytestmark = pytest.mark.once
+
 GOOD = [Request("Hello", adapter="all"), Request("Describe", images=[picture(0, 64, 20)])]
 Q_PROJ = "base_model.model.model.text_model.layers.0.self_attn.q_proj"
 

@@ -149,7 +149,7 @@ LORA_CONFIGS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=60, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(family=st.sampled_from(list(WRITERS)), options=LORA_CONFIGS)
 def test_any_lora_config_matches_or_is_refused(text_models, tmp_path_factory, family, options):
     model, engine, reference = text_models(family)

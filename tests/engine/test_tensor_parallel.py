@@ -1,24 +1,20 @@
 """Two and four forced host devices match one, and each holds its share."""
 
 import gc
-import json
 import math
 from collections import Counter
 from dataclasses import replace
 from itertools import product
 
 import jax
-import numpy as np
 import pytest
+from engine.rich_adapters import write_adapters
 from engine.support import GREEDY, assert_differ, assert_same, picture, small_engine, tokens
 from random_models import write_gemma2, write_idefics3, write_llama, write_minicpm3, write_qwen2
 from random_models.qwen_vl import TINY_QWEN2_5_VL, TINY_QWEN2_VL, write_qwen_vl
-from safetensors.numpy import save_file
 from vision.support import GOLDEN
 
 from jaxmm import Engine, InputError, Request
-from jaxmm.layers.linear import Linear
-from jaxmm.models.weights import NameMap
 
 
 def write_four_headed_qwen(folder, config):
@@ -46,7 +42,7 @@ WRITERS = {
     "molmo": lambda _: GOLDEN / "tiny-molmo",
     "molmo_o": lambda _: GOLDEN / "tiny-molmo-o",
 }
-IN_CI = {("gemma2", 2), ("minicpm3", 2), ("idefics3", 4), ("qwen2_vl", 2), ("molmo_o", 4)}
+IN_CI = {("minicpm3", 2), ("idefics3", 4), ("molmo_o", 2)}
 MARKS = dict.fromkeys(IN_CI, pytest.mark.once) | {("llama", 4): ()}
 CASES = [
     pytest.param(*case, marks=MARKS.get(case, pytest.mark.thorough)) for case in product(WRITERS, (2, 4))
@@ -57,31 +53,6 @@ OPTIONS = {
     "max_model_len": 512,
     "kv_cache_memory_bytes": 2**22,
 }
-
-
-def write_adapters(model, folder):
-    """DoRA on every linear layer; and LoRA with biases, new norms and a new head."""
-    names, rng = NameMap(json.loads((model / "config.json").read_text())), np.random.default_rng(0)
-    dora, saved = {}, {}
-    for name, place in names.places.items():
-        module, (rows, *columns) = name.removesuffix(".weight"), place.shape
-        if isinstance(names.modules[place.path], Linear) and len(columns) == 1:
-            for tensors in (dora, saved):
-                tensors[f"{module}.lora_A.weight"] = rng.normal(size=(4, *columns)) / columns[0] ** 0.5
-                tensors[f"{module}.lora_B.weight"] = rng.normal(size=(rows, 4)) * 0.1
-            dora[f"{module}.lora_magnitude_vector"] = rng.uniform(0.5, 1.5, rows)
-            saved[f"{module}.lora_B.bias"] = rng.normal(size=rows) * 0.1
-        if place.path == "decoder.head":
-            saved[f"{module}.base_layer.weight"] = rng.normal(size=place.shape) * 0.1
-        elif place.path.startswith("decoder") and place.path.endswith("norm"):
-            saved[name] = rng.uniform(0.5, 1.5, rows)
-    for setting, tensors in {"use_dora": dora, "lora_bias": saved}.items():
-        (folder / setting).mkdir()
-        config = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, setting: True}
-        (folder / setting / "adapter_config.json").write_text(json.dumps(config))
-        tensors = {key: value.astype(np.float32) for key, value in tensors.items()}
-        save_file(tensors, folder / setting / "adapter_model.safetensors")
-    return {setting: folder / setting for setting in ("use_dora", "lora_bias")}, names.model.tower is not None
 
 
 @pytest.mark.parametrize(("family", "size"), CASES)

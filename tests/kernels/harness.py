@@ -37,9 +37,7 @@ NEEDS_KERNELS = [
     pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2 or newer"),
 ]
 # Each new shape takes seconds to compile, so most of them run only on request.
-ON_REQUEST = pytest.mark.skipif(
-    not os.environ.get("JAXMM_ALL_KERNEL_SHAPES"), reason="set JAXMM_ALL_KERNEL_SHAPES=1 to run"
-)
+ON_REQUEST = pytest.mark.thorough
 
 
 def parameters(always, on_request):

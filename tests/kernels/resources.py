@@ -17,6 +17,7 @@ sys.path.append(str(Path(__file__).parents[2] / "scripts"))
 
 import jax
 from gpu_checks.cases import AttentionCase, LoraCase
+from random_models.qwen_vl import QWEN2_VL_2B
 
 from jaxmm.models import family_of
 from jaxmm.runtime.kernels import Kernels
@@ -24,6 +25,7 @@ from tests.kernels.harness import SHARED_MEMORY, bytes_moved, compile_for
 from tests.lowering import lower_step
 
 KERNELS = ["paged_attention", "lora_shrink", "lora_expand"]
+MOLMO = {"qkv_bias": True, "vocab_size": 152064, "embedding_size": 152064}
 
 
 def decoder(model_type, hidden, mlp, heads, kv_heads, layers=1, **others):
@@ -32,16 +34,20 @@ def decoder(model_type, hidden, mlp, heads, kv_heads, layers=1, **others):
     return family_of(config).build(config | sizes | others)
 
 
-# One layer of each decoder; Gemma's first has the window. Molmo and Qwen2-VL have Qwen2's or Llama's layers.
+# One layer of each decoder; Gemma's first has the window.
 MODELS = {
     name: functools.partial(decoder, *sizes, **others)
     for name, sizes, others in [
         ("SmolLM2-135M", ("llama", 576, 1536, 9, 3), {}),
         ("Llama-2-7B", ("llama", 4096, 11008, 32, 32), {}),
         ("Llama-3-8B", ("llama", 4096, 14336, 32, 8), {}),
-        ("Qwen2-VL-2B", ("qwen2", 1536, 8960, 12, 2), {}),
-        ("Molmo-7B-D", ("qwen2", 3584, 18944, 28, 4), {}),
-        ("Molmo-72B", ("qwen2", 8192, 29568, 64, 8), {}),
+        (
+            "Qwen2-VL-2B",
+            ("qwen2_vl", 1536, 8960, 12, 2),
+            {"rope_scaling": QWEN2_VL_2B["rope_scaling"], "vision_config": QWEN2_VL_2B["vision_config"]},
+        ),
+        ("Molmo-7B-D", ("molmo", 3584, 2 * 18944, 28, 4), MOLMO),
+        ("Molmo-72B", ("molmo", 8192, 2 * 29568, 64, 8), MOLMO),
         ("Gemma-2-2B", ("gemma2", 2304, 9216, 8, 4), {"head_dim": 256, "sliding_window": 4096}),
         ("MiniCPM3-4B", ("minicpm3", 2560, 6400, 40, 40), {"kv_lora_rank": 256, "q_lora_rank": 768}),
     ]

@@ -5,15 +5,25 @@ import functools
 import math
 import re
 
+import numpy as np
 import pytest
+from engine.rich_adapters import write_adapters
+from engine.support import small_engine, tokens
 from gpu_checks.engines import Workload, check_engine, teacher_forced_errors
-from random_models import write_gemma2, write_minicpm3
+from random_models import write_gemma2, write_llama, write_minicpm3
 
-from jaxmm import Request
+from jaxmm import Request, SamplingParams
 from jaxmm.runtime.kernels import Kernels
-from tests.kernels.harness import NEEDS_KERNELS, absent_gpus, no_races, parameters, recorded_kernels
+from tests.kernels.harness import (
+    NEEDS_KERNELS,
+    absent_gpus,
+    compile_for,
+    no_races,
+    parameters,
+    recorded_kernels,
+)
 from tests.kernels.resources import MODELS, compile_step
-from tests.lowering import lower_step
+from tests.lowering import lower_head, lower_step
 
 pytestmark = NEEDS_KERNELS
 
@@ -65,6 +75,35 @@ def test_latent_attention_matches_xla():
         outcome = check_engine(workload, "interpret")
     assert outcome["status"] == "passed" and outcome["error"] > 0, outcome
     assert set(ran) == {"paged_attention"}
+
+
+@pytest.mark.thorough
+def test_dora_biases_norms_and_an_own_head_match_xla(tmp_path):
+    model = write_llama(tmp_path / "model", num_hidden_layers=1)
+    adapters, _ = write_adapters(model, tmp_path)
+    requests = [Request(tokens(0, 16), adapter=name) for name in (None, *adapters)]
+
+    def logprobs(dtype, kernels):
+        with small_engine(
+            model, adapters=adapters, dtype=dtype, kernels=kernels, max_num_batched_tokens=48
+        ) as engine:
+            results = engine.generate(requests, SamplingParams(max_tokens=1, prompt_logprobs=0))
+        return np.array([result.prompt_logprobs[1:] for result in results])
+
+    exact = logprobs("float32", "xla")
+    with no_races(), recorded_kernels() as ran:
+        error = np.linalg.norm(logprobs("bfloat16", "interpret") - exact)
+    assert error <= 2 * np.linalg.norm(logprobs("bfloat16", "xla") - exact) and "lora_expand" in ran
+    assert (np.linalg.norm(exact[1:] - exact[0], axis=1) > 10 * error).all()
+
+
+@pytest.mark.thorough
+def test_a_whole_7b_step_with_adapters_compiles_for_sm90_without_spills():
+    _, layers = compile_step("Molmo-7B-D", 90, tokens=64, rank=16)
+    kernels = Kernels(attention="hopper", lora="hopper")
+    _, head = compile_for(90, functools.partial(lower_head, MODELS["Molmo-7B-D"](), kernels=kernels, rank=16))
+    assert (len({report.name for report in layers}), len({report.name for report in head})) == (3, 2)
+    assert not any(report.spilled_bytes for report in layers + head)
 
 
 # `python -m tests.kernels.resources` compiles every model in several buckets, for every architecture.

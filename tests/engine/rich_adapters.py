@@ -1,0 +1,34 @@
+"""Adapters with many features at once, for any family. Nothing here needs torch."""
+
+import json
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from jaxmm.layers.linear import Linear
+from jaxmm.models.weights import NameMap
+
+
+def write_adapters(model, folder):
+    """DoRA on every linear layer; and LoRA with biases, new norms and a new head."""
+    names, rng = NameMap(json.loads((model / "config.json").read_text())), np.random.default_rng(0)
+    dora, saved = {}, {}
+    for name, place in names.places.items():
+        module, (rows, *columns) = name.removesuffix(".weight"), place.shape
+        if isinstance(names.modules[place.path], Linear) and len(columns) == 1:
+            for tensors in (dora, saved):
+                tensors[f"{module}.lora_A.weight"] = rng.normal(size=(4, *columns)) / columns[0] ** 0.5
+                tensors[f"{module}.lora_B.weight"] = rng.normal(size=(rows, 4)) * 0.1
+            dora[f"{module}.lora_magnitude_vector"] = rng.uniform(0.5, 1.5, rows)
+            saved[f"{module}.lora_B.bias"] = rng.normal(size=rows) * 0.1
+        if place.path == "decoder.head":
+            saved[f"{module}.base_layer.weight"] = rng.normal(size=place.shape) * 0.1
+        elif place.path.startswith("decoder") and place.path.endswith("norm"):
+            saved[name] = rng.uniform(0.5, 1.5, rows)
+    for setting, tensors in {"use_dora": dora, "lora_bias": saved}.items():
+        (folder / setting).mkdir()
+        config = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, setting: True}
+        (folder / setting / "adapter_config.json").write_text(json.dumps(config))
+        tensors = {key: value.astype(np.float32) for key, value in tensors.items()}
+        save_file(tensors, folder / setting / "adapter_model.safetensors")
+    return {setting: folder / setting for setting in ("use_dora", "lora_bias")}, names.model.tower is not None
