@@ -42,7 +42,14 @@ def against_peer(job: Job, repeats: int, scratch: Path, *, with_llama: bool = Fa
         ways = {"jaxmm": (jaxmm, "run"), "transformers + PEFT, one batch": (peer, "run")}
         if job.adapters:
             ways["transformers + PEFT, grouped"] = (peer, "run_grouped")
-        jaxmm.call("run", job.items(WARM_UP))
+        items = job.items(WARM_UP)
+        adapted = jaxmm.call("run", items)
+        if job.adapters:
+            base = jaxmm.call("run", [dataclasses.replace(item, adapter="base") for item in items])
+            changed = {
+                item.adapter for item, *pair in zip(items, adapted, base, strict=True) if pair[0] != pair[1]
+            }
+            require(changed == set(job.adapters), "an adapter gave only the base model's answers")
         peer.call("run", job.items(WARM_UP)[:1])
         times: dict[str, list[float]] = {name: [] for name in ways}
         for number in range(repeats):
@@ -50,12 +57,10 @@ def against_peer(job: Job, repeats: int, scratch: Path, *, with_llama: bool = Fa
             for name, (worker, method) in ways.items():
                 seconds, outputs[name] = worker.timed(method, items)
                 times[name].append(seconds)
+                print(f"  round {number + 1}, {name}: {seconds:.2f} s", file=sys.stderr, flush=True)
             for name in list(ways)[1:]:
                 check_outputs(peer, items, outputs["jaxmm"], outputs[name])
         peaks = {name: worker.call("peak_bytes") for name, (worker, _) in ways.items()}
-        if job.adapters and not job.pictures:  # A short answer about a picture may well be the same.
-            base = jaxmm.call("run", [dataclasses.replace(item, adapter="base") for item in items])
-            require(all(map(list.__ne__, base, outputs["jaxmm"])), "an adapter gave the base model's answer")
         if with_llama and shutil.which("llama-server") and importlib.util.find_spec("gguf"):
             with closing(LlamaServer(job, scratch)) as server:
                 seconds, answers = server.timed(items)
