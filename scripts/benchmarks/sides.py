@@ -35,7 +35,7 @@ class Jaxmm:
             Engine(job.folder, dtype="float32", mm_processor_kwargs=settings, **options),
         )
 
-    def run(self, items: list[Item]) -> list[Any]:
+    def run(self, items: list[Item], may_share: bool = False) -> list[Any]:
         from jaxmm import Request, SamplingParams
 
         requests = [Request(item.prompt, images=item.picture, adapter=item.adapter) for item in items]
@@ -44,7 +44,7 @@ class Jaxmm:
             results = self.engine.generate(requests, params, progress=False)
         else:
             results = self.engine.embed(requests, progress=False)
-        require(not any(result.cached_tokens for result in results), "the prefix cache was hit")
+        require(may_share or not any(result.cached_tokens for result in results), "the prefix cache was hit")
         require(all(len(result.token_ids) == self.job.new_tokens for result in results), "an answer is short")
         require(not self.engine.stats()["preemptions"], "the pool is too small")
         return [result.token_ids or result.embedding for result in results]

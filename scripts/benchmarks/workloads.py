@@ -45,7 +45,7 @@ def against_peer(job: Job, repeats: int, scratch: Path, *, with_llama: bool = Fa
         items = job.items(WARM_UP)
         adapted = jaxmm.call("run", items)
         if job.adapters:
-            base = jaxmm.call("run", [dataclasses.replace(item, adapter="base") for item in items])
+            base = jaxmm.call("run", [dataclasses.replace(item, adapter="base") for item in items], True)
             changed = {
                 item.adapter for item, *pair in zip(items, adapted, base, strict=True) if pair[0] != pair[1]
             }
