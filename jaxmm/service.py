@@ -28,7 +28,6 @@ class Service:
     folder: Path
     device_kind: str
     vocab_size: int
-    embedding_width: int
     eos_token_ids: frozenset[int]
     prompt_options: dict[str, Any]  # the engine's own template and image settings
     plan: MemoryPlan

@@ -106,7 +106,6 @@ def start_service(
         folder=checkpoint.folder,
         device_kind=devices[0].device_kind,
         vocab_size=config.vocab_size,
-        embedding_width=config.hidden_size,
         eos_token_ids=eos_token_ids,
         prompt_options={
             "chat_template": chat_template and files.read_template_argument(chat_template),

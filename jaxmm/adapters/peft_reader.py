@@ -28,15 +28,13 @@ class PeftReader:
 
     def outline(self, folder: Path) -> Outline:
         """Check settings, names and shapes. The only weights read are whole matrices."""
-        config = PeftConfig(read_adapter_config(folder))
-        tensors = open_adapter_tensors(folder)
-        outline = Outline(folder, config, tensors, place_keys(self.base, config, tensors))
+        outline = self._read_headers(folder)
         for name, stored in outline.stored.items():
             place = self.base.places[name]
             if not stored.replacement or len(place.shape) == 1:
                 continue
             # PEFT saves the base's head and embedding beside LoRA on either, changed or not.
-            if self._equals_base(name, tensors.read(stored.replacement)):
+            if self._equals_base(name, outline.tensors.read(stored.replacement)):
                 stored.replacement = None
             elif not (in_tower(place.path) or place.path in (EMBEDDING, HEAD)):
                 raise AdapterError(
@@ -51,8 +49,7 @@ class PeftReader:
         A folder may also replace the decoder's matrices, which only merging can use.
         """
         if isinstance(source, Path):
-            config, tensors = PeftConfig(read_adapter_config(source)), open_adapter_tensors(source)
-            source = Outline(source, config, tensors, place_keys(self.base, config, tensors))
+            source = self._read_headers(source)
         changes = {name: self._read_change(name, stored, source) for name, stored in source.stored.items()}
         for name, stored in source.stored.items():
             if key := stored.keys.get("lora_bias"):
@@ -70,6 +67,10 @@ class PeftReader:
                 "The adapter in %s changes nothing: every lora_B is zero, as before training.", source.folder
             )
         return changes
+
+    def _read_headers(self, folder: Path) -> Outline:
+        config, tensors = PeftConfig(read_adapter_config(folder)), open_adapter_tensors(folder)
+        return Outline(folder, config, tensors, place_keys(self.base, config, tensors))
 
     def _read_change(self, name: str, stored: Stored, outline: Outline) -> Change:
         keys, change = stored.keys, Change()

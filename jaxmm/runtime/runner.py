@@ -52,7 +52,7 @@ class Runner:
         weights, self.weight_samples = load_weights(base, share, sharding, plan.dtype)
         self._decoder = flatten(share.decoder, "decoder").replacing(weights)
         programs = self.programs = Programs(choice, sharding)
-        slots = self.slots = AdapterSlots(base.model, share, sharding, plan, choice, plan.max_loras)
+        slots = self.slots = AdapterSlots(base.model, share, sharding, plan, choice)
         head = flatten(share.decoder.head, HEAD).replacing(weights)
         self._sampler = Sampler(head, self._config.vocab_size, programs, slots, sharding, plan.max_num_seqs)
         self.images = None

@@ -19,7 +19,7 @@ from jaxmm.runtime.memory import STAGED_ADAPTERS, MemoryPlan, adapter_bytes
 from jaxmm.runtime.sharding import Sharding, split_axis
 from jaxmm.runtime.weights import Flat, Key, flatten
 
-ROOTS = {"head": HEAD, "tower": "tower", "decoder": "decoder"}  # a path belongs to the first that holds it
+ROOTS = {"head": HEAD, "tower": "tower", "decoder": "decoder"}  # the module that each program runs
 
 
 def program_of(path: str) -> str:
@@ -49,10 +49,9 @@ class AdapterSlots:
         sharding: Sharding,
         plan: MemoryPlan,
         choice: KernelChoice,
-        size: int,
     ) -> None:
         self._modules, self._shares, self._config = modules(model), modules(share), share.decoder.config
-        self._sharding, self._plan, self._choice, self._size = sharding, plan, choice, size
+        self._sharding, self._plan, self._choice, self._size = sharding, plan, choice, plan.max_loras
         self._mover = ThreadPoolExecutor(max_workers=1, thread_name_prefix="jaxmm-adapters")
         self.layout = BankLayout({})
         self.loads = 0
