@@ -72,6 +72,7 @@ class PeftReference(Reference):
     def __init__(self, model, adapters=None):
         super().__init__(model, adapters)
         self._base = self._model
+        self.vocab_size = self._base.get_input_embeddings().weight.shape[0]
 
     def _use_adapter(self, folder):
         if folder == self._loaded_adapter:

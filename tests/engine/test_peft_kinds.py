@@ -63,10 +63,14 @@ def check(reference, requests, results):
         expected = reference.logprobs(inputs, result.token_ids, folder)
         assert largest_error(result, expected) < TOLERANCE, request.adapter
         assert np.abs(expected[-len(result.token_ids) :].max(axis=1) - result.logprobs).max() < TOLERANCE
-        if folder and expected.shape[1] == len(reference.tokenizer):
-            assert largest_error(result, reference.logprobs(inputs, result.token_ids)) > VISIBLE, (
-                request.adapter
-            )
+        if not folder or max(result.prompt_token_ids) >= reference.vocab_size:
+            continue  # The base cannot even read an added token.
+        if expected.shape[1] == reference.vocab_size:
+            base = reference.logprobs(inputs, result.token_ids)
+            assert largest_error(result, base) > VISIBLE, request.adapter
+        else:  # The answer may hold added tokens, so only the prompt's rows compare.
+            base = reference.logprobs(inputs, result.token_ids[:1])
+            assert np.abs(expected[: len(base), : base.shape[1]] - base).max() > VISIBLE, request.adapter
 
 
 def test_every_kind_in_one_batch_on_a_text_model(tmp_path):
