@@ -42,7 +42,7 @@ class StepContext:
             jnp.arange(entries.shape[2]),
             self.page_offsets[:, None, None],
         )
-        pool = pool.at[places].set(entries, mode="drop")
+        pool = pool.at[places].set(entries.view(pool.dtype), mode="drop")
         plan, backend = self.attention_plan, self.attention_backend
         return paged_attention(queries, pool, plan, spec=spec, backend=backend), pool
 

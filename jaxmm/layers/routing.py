@@ -16,7 +16,6 @@ from pallas_kernels.lora.xla import slot_updates
 class MixedRouting:
     """Runs of rows under different adapters, as in a decoder step."""
 
-    slots: jax.Array  # [rows]; negative for the base model
     plans: dict[str, Any]
     backend: Backend = field(metadata={"static": True})
 
@@ -24,9 +23,12 @@ class MixedRouting:
     def plan(cls, segments: Segments, num_rows: int, backend: Backend) -> "MixedRouting":
         backends: set[Backend] = {backend, "xla"}
         plans = {str(each): plan_lora(segments, num_rows=num_rows, backend=each) for each in backends}
-        rows = jnp.arange(num_rows)[:, None]
-        inside = (segments.starts <= rows) & (rows < segments.ends)
-        return cls(jnp.where(inside, segments.slots, -1).max(axis=1), plans, backend)
+        return cls(plans, backend)
+
+    @property
+    def slots(self) -> jax.Array:
+        """[rows]; negative for the base model."""
+        return self.plans["xla"].row_slots
 
     def add_updates(self, y: jax.Array, x: jax.Array, bank: Bank, parts: tuple[int, ...]) -> jax.Array:
         # An odd width, such as a vocabulary's, sends only its own projection to the twin.

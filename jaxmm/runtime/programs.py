@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,12 @@ logger = logging.getLogger(__name__)
 
 # In bfloat16, the default order of operations holds float32 copies of all of a program's weights at once.
 CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# The XLA twins read pages and slots in place, by sums of products. These keep such sums in one fused loop
+# with their gathers, and keep barriers until after fusion. A tower's softmax is faster without them.
+CPU_FUSION_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,cse_barrier_expander",
+}
 
 
 class Call(NamedTuple):
@@ -97,12 +103,27 @@ def lower(call: Call, kernels: Kernels, mesh: Any) -> Any:
     )
 
 
+def _known(options: dict[str, str]) -> dict[str, str]:
+    """The options only tune, so one that a later XLA has dropped must not stop the engine."""
+    return {name: value for name, value in options.items() if _is_known(name, value)}
+
+
+@cache
+def _is_known(name: str, value: str) -> bool:
+    try:
+        jax.jit(lambda: None).lower().compile({name: value})
+    except jax.errors.JaxRuntimeError as error:
+        logger.warning("This XLA refuses the option %s, so jaxmm may be slower: %s", name, error)
+        return False
+    return True
+
+
 class Programs:
     """Each is compiled at its first use for a bucket, and again after `forget`."""
 
     def __init__(self, choice: KernelChoice, sharding: Sharding) -> None:
         self._choice, self._mesh = choice, sharding.mesh
-        self._options = CPU_OPTIONS if sharding.on_cpu else {}
+        self._on_cpu = sharding.on_cpu
         self.compiled: dict[tuple[Hashable, ...], Any] = {}  # by module, a description, and any variant
 
     def forget(self, changed_modules: set[str]) -> None:
@@ -117,8 +138,10 @@ class Programs:
         if key not in self.compiled:
             logger.info("Compiling the %s for %s (kept for later runs)...", *key[:2])
             start = time.perf_counter()
+            options = CPU_OPTIONS if call.program is run_tower else CPU_OPTIONS | CPU_FUSION_OPTIONS
             with self._choice.context():
-                self.compiled[key] = lower(call, self._choice.kernels, self._mesh).compile(self._options)
+                lowered = lower(call, self._choice.kernels, self._mesh)
+                self.compiled[key] = lowered.compile(_known(options) if self._on_cpu else {})
             logger.debug("That took %.1f s.", time.perf_counter() - start)
         return self.compiled[key]
 

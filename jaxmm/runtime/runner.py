@@ -65,12 +65,15 @@ class Runner:
             size: sharding.zeros((size, self._config.hidden_size), plan.dtype)
             for size in buckets(plan.step_tokens, on_cpu=sharding.on_cpu)
         }
+        # To scatter into a bfloat16 pool, XLA:CPU in JAX 0.10 converts all of it to float32 and back.
+        as_bits = sharding.on_cpu and choice.kernels.attention == "xla" and plan.dtype.itemsize == 2
+        self._pool_dtype = np.uint16 if as_bits else plan.dtype
         self._allocate_pools()
 
     def _allocate_pools(self) -> None:
         shape = self._config.pool_shape(self._plan.num_pages, PAGE_SIZE)
         self._pools = [
-            self._sharding.zeros(shape, self._plan.dtype, KV_HEADS_AXIS)
+            self._sharding.zeros(shape, self._pool_dtype, KV_HEADS_AXIS)
             for _ in range(self._config.num_layers)
         ]
 

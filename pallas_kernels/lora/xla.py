@@ -1,10 +1,13 @@
-"""Multi-LoRA in plain XLA: a loop over the live tiles, each of one adapter."""
+"""Multi-LoRA in plain XLA: a loop over the live tiles, each of one adapter, or on a CPU row by row."""
 
+import math
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_kernels.lora.operands import Bank, Segments
@@ -12,6 +15,7 @@ from pallas_kernels.tiles import cut_into_tiles
 
 MIN_TILE_ROWS = 4
 MAX_TILE_ROWS = 64
+RANKS_AT_ONCE = 16  # LLVM vectorises a sum across rows only if it is short enough to unroll
 
 
 class Plan(NamedTuple):
@@ -19,6 +23,7 @@ class Plan(NamedTuple):
     slots: jax.Array  # [tiles]
     owned_rows: jax.Array  # [tiles, tile_rows] bool: a tile may reach into its neighbours' rows
     live_tiles: jax.Array  # []
+    row_slots: jax.Array  # [rows]; negative for the base model
 
 
 def plan(segments: Segments, *, num_rows: int) -> Plan:
@@ -30,7 +35,10 @@ def plan(segments: Segments, *, num_rows: int) -> Plan:
     starts = jnp.minimum(first_rows, num_rows - tile_rows)
     rows = starts[:, None] + jnp.arange(tile_rows)
     owned_rows = (rows >= first_rows[:, None]) & (rows < segments.ends[segment, None])
-    return Plan(starts, segments.slots[segment], owned_rows, live_tiles)
+    every_row = jnp.arange(num_rows)[:, None]
+    inside = (segments.starts <= every_row) & (every_row < segments.ends)
+    row_slots = jnp.where(inside, segments.slots, -1).max(axis=1)
+    return Plan(starts, segments.slots[segment], owned_rows, live_tiles, row_slots)
 
 
 def slot_updates(x: jax.Array, bank: Bank, slot: jax.Array, parts: tuple[int, ...]) -> list[jax.Array]:
@@ -46,21 +54,45 @@ def slot_updates(x: jax.Array, bank: Bank, slot: jax.Array, parts: tuple[int, ..
 
 
 def add(y: jax.Array, x: jax.Array, bank: Bank, plan: Plan, *, parts: tuple[int, ...]) -> jax.Array:
-    tile_rows = plan.owned_rows.shape[1]
+    is_used = ((plan.row_slots >= 0) & (bank.used[plan.row_slots] > 0)).any()
 
-    def add_tile(tile: jax.Array, y: jax.Array) -> jax.Array:
-        start = plan.starts[tile]
-        updates = slot_updates(lax.dynamic_slice_in_dim(x, start, tile_rows), bank, plan.slots[tile], parts)
-        for index, update in enumerate(updates):
-            corner = (start, sum(parts[:index]))
-            updated = lax.dynamic_slice(y, corner, update.shape) + jnp.where(
-                plan.owned_rows[tile, :, None], update, 0
-            )
-            y = lax.dynamic_update_slice(y, updated.astype(y.dtype), corner)
-        return y
+    def by_tile(y: jax.Array) -> jax.Array:
+        add_tile = partial(_add_tile, x=x, bank=bank, plan=plan, parts=parts)
+        return lax.fori_loop(0, jnp.where(is_used, plan.live_tiles, 0), add_tile, y)
 
-    is_used = (plan.owned_rows.any(axis=1) & (bank.used[plan.slots] > 0)).any()
-    return lax.fori_loop(0, jnp.where(is_used, plan.live_tiles, 0), add_tile, y)
+    def by_row(y: jax.Array) -> jax.Array:
+        return lax.cond(is_used, lambda y: _add_rows(y, x, bank, plan.row_slots, parts), lambda y: y, y)
+
+    # Matrix products repay copying a slot out only if there are many rows and the rank is high.
+    if len(x) > MAX_TILE_ROWS and bank.b.shape[1] > RANKS_AT_ONCE:
+        return by_tile(y)
+    return lax.platform_dependent(y, cpu=by_row, default=by_tile)
+
+
+def _add_tile(
+    tile: jax.Array, y: jax.Array, *, x: jax.Array, bank: Bank, plan: Plan, parts: tuple[int, ...]
+) -> jax.Array:
+    start, owned = plan.starts[tile], plan.owned_rows[tile, :, None]
+    updates = slot_updates(lax.dynamic_slice_in_dim(x, start, len(owned)), bank, plan.slots[tile], parts)
+    for index, update in enumerate(updates):
+        corner = (start, sum(parts[:index]))
+        updated = lax.dynamic_slice(y, corner, update.shape) + jnp.where(owned, update, 0)
+        y = lax.dynamic_update_slice(y, updated.astype(y.dtype), corner)
+    return y
+
+
+def _add_rows(y: jax.Array, x: jax.Array, bank: Bank, slots: jax.Array, parts: tuple[int, ...]) -> jax.Array:
+    """As sums of products, into which XLA fuses the gathers: each row reads its slot where it lies."""
+    rows, rank, width = len(x), bank.b.shape[1], math.gcd(*parts)
+    a, b = (each.at[jnp.maximum(slots, 0)].get(mode="promise_in_bounds") for each in (bank.a, bank.b))
+    shrunk = (a * x[:, None].astype(jnp.float32)).sum(axis=2).reshape(rows, len(parts), rank)
+    # Blocks of one width let a single sum serve all parts. The barrier keeps each from shrinking anew.
+    part_of_block = np.repeat(np.arange(len(parts)), np.array(parts) // width)
+    by_block = lax.optimization_barrier(shrunk)[:, part_of_block].mT
+    shape = (rows, -1, math.gcd(rank, RANKS_AT_ONCE), len(part_of_block))
+    partial_sums = (by_block.reshape(*shape, 1) * b.reshape(*shape, width)).sum(axis=2)
+    update = reduce(jnp.add, jnp.unstack(partial_sums, axis=1)).reshape(y.shape)
+    return (y + jnp.where(slots[:, None] >= 0, update, 0)).astype(y.dtype)
 
 
 def add_by_tile(

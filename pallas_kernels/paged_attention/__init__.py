@@ -31,7 +31,8 @@ def paged_attention(
 
     queries: [tokens, heads, head_dim]; consecutive heads share a KV head.
     pool: [pages, 2, kv_heads, page_size, head_dim], keys then values. Unused places may hold NaN.
-        For latent attention it is [pages, 1, 1, page_size, head_dim].
+        For latent attention it is [pages, 1, 1, page_size, head_dim]. The XLA version also takes
+        bfloat16's bits as uint16.
     Returns [tokens, heads, value_dim or head_dim], with zeros in the rows of no sequence.
     """
     if backend == "xla":

@@ -1,5 +1,7 @@
 """Paged attention in plain XLA: an online softmax that loops over live query tiles and live blocks."""
 
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -13,7 +15,9 @@ PREFILL_TILE_ROWS = 64
 PREFILL_BLOCK_TOKENS = 128
 DECODE_SEQUENCES_AT_ONCE = 16
 DECODE_BLOCK_TOKENS = 32  # for that many sequences; fewer take longer blocks
+MAX_IN_PLACE_GROUP = 16  # more heads to a key repay the copy that a matrix product needs
 MASKED = -1e30
+KEYS, VALUES = 0, -1  # in a pool of latents these are the same
 
 
 class Tiles(NamedTuple):
@@ -82,13 +86,11 @@ def _attend_tiles(
     group_size = queries.shape[1] // kv_heads
     block_pages = max(1, block_tokens // page_size)
     block_tokens = block_pages * page_size
-
-    def product(axes: str, left: jax.Array, right: jax.Array) -> jax.Array:
-        return jnp.einsum(axes, left, right, precision="highest", preferred_element_type=jnp.float32)
-
-    def gather(pages: jax.Array, keys_or_values: int) -> jax.Array:
-        block = pool.at[pages[:, None, :], keys_or_values, jnp.arange(kv_heads)[:, None]]
-        return block.get(mode="promise_in_bounds").reshape(num_tiles, kv_heads, block_tokens, head_dim)
+    score: Callable[..., jax.Array] = _score
+    weigh: Callable[..., jax.Array] = _weigh
+    if tile_rows == 1 and group_size <= MAX_IN_PLACE_GROUP:
+        score = partial(lax.platform_dependent, cpu=_score_in_place, default=_score)
+        weigh = partial(lax.platform_dependent, cpu=_weigh_in_place, default=_weigh)
 
     def attend_group(group: jax.Array, out: jax.Array) -> jax.Array:
         rows, sequences = tiles.rows[group], tiles.sequences[group]
@@ -102,12 +104,7 @@ def _attend_tiles(
             columns = block * block_pages + jnp.arange(block_pages)
             pages = page_table.at[sequences[:, None], columns].get(mode="clip")
             key_positions = block * block_tokens + jnp.arange(block_tokens)
-            keys = gather(pages, 0)
-            if tile_rows == 1:  # XLA:CPU repacks the right operand, so that should be the small one.
-                scores = lax.optimization_barrier(product("thkd,thqd->thkq", keys, q)).swapaxes(2, 3)
-            else:
-                scores = product("thqd,thkd->thqk", q, keys)
-            scores *= spec.scale
+            scores = score(q, pool, pages) * spec.scale
             if spec.soft_cap:
                 scores = jnp.tanh(scores / spec.soft_cap) * spec.soft_cap
             visible = key_positions <= positions
@@ -117,9 +114,8 @@ def _attend_tiles(
             new_largest = jnp.maximum(largest, scores.max(axis=-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_largest), jnp.exp(largest - new_largest)
             # A zero weight does not hide a stale NaN, so unused values are masked too.
-            values = keys[..., : spec.value_dim] if spec.value_dim else gather(pages, 1)
-            values = jnp.where(key_positions[:, None] <= last_positions, values, 0)
-            weighted = weighted * decay + product("thqk,thkd->thqd", weights.astype(values.dtype), values)
+            values = weigh(weights, pool, pages, key_positions <= last_positions)
+            weighted = weighted * decay + values[..., : out.shape[2]]
             return weighted, new_largest, total * decay + weights.sum(axis=-1, keepdims=True)
 
         zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
@@ -134,3 +130,43 @@ def _attend_tiles(
         return out.at[rows].set(result.astype(out.dtype), mode="drop")
 
     return lax.fori_loop(0, tiles.live_groups, attend_group, out)
+
+
+def _product(axes: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.einsum(axes, left, right, precision="highest", preferred_element_type=jnp.float32)
+
+
+def _gather(pool: jax.Array, pages: jax.Array, part: int, repeats: int = 1) -> jax.Array:
+    """The keys or values of pages [t, pages] -> [t, h, repeats, pages, page_size, d]."""
+    heads = jnp.repeat(jnp.arange(pool.shape[2])[:, None, None], repeats, axis=1)
+    block = pool.at[pages[:, None, None], part % pool.shape[1], heads].get(mode="promise_in_bounds")
+    return block.view(jnp.bfloat16) if block.dtype == jnp.uint16 else block
+
+
+def _score(q: jax.Array, pool: jax.Array, pages: jax.Array) -> jax.Array:
+    """q [t, h, q, d] -> [t, h, q, k]."""
+    return _product("thqd,thkd->thqk", q, lax.collapse(_gather(pool, pages, KEYS), 2, 5))
+
+
+def _weigh(weights: jax.Array, pool: jax.Array, pages: jax.Array, is_written: jax.Array) -> jax.Array:
+    """weights [t, h, q, k] and is_written [t, 1, 1, k] -> [t, h, q, d]."""
+    values = jnp.where(is_written.mT, lax.collapse(_gather(pool, pages, VALUES), 2, 5), 0)
+    return _product("thqk,thkd->thqd", weights.astype(values.dtype), values)
+
+
+# A matrix product needs its pages copied out first. A sum of products reads them where they lie, but XLA
+# fuses the gather into the sum only if no element of it is used twice, so each query head gathers its own.
+
+
+def _score_in_place(q: jax.Array, pool: jax.Array, pages: jax.Array) -> jax.Array:
+    keys = _gather(pool, pages, KEYS, q.shape[2])
+    return lax.collapse((keys * q[..., None, None, :].astype(jnp.float32)).sum(axis=-1), 3)
+
+
+def _weigh_in_place(
+    weights: jax.Array, pool: jax.Array, pages: jax.Array, is_written: jax.Array
+) -> jax.Array:
+    values = _gather(pool, pages, VALUES, weights.shape[2])
+    weights, is_written = (x.reshape(*x.shape[:3], *values.shape[3:5], 1) for x in (weights, is_written))
+    by_page = jnp.where(is_written, weights * values, 0).sum(axis=4)
+    return reduce(jnp.add, jnp.unstack(by_page, axis=3))  # A sum of sums would not be vectorised.

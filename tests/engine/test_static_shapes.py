@@ -3,10 +3,11 @@
 import jax
 import numpy as np
 import pytest
-from engine.support import PAGE_BYTES, picture, small_engine, tokens
+from engine.support import GREEDY, PAGE_BYTES, PAGE_SIZE, SMALL, picture, small_engine, tokens
 from random_models import write_adapter, write_idefics3
 
 from jaxmm import Request, SamplingParams
+from jaxmm.runtime import programs
 
 
 @pytest.fixture
@@ -69,18 +70,42 @@ def test_nothing_compiles_after_warmup(tiny_vlm, vlm_adapters, compilations, tmp
     assert compilations == []
 
 
-def test_temporary_memory_follows_the_work_and_not_the_limits(vlm_adapters, tmp_path):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_temporary_memory_follows_the_work_and_not_the_limits(vlm_adapters, tmp_path, dtype):
     """XLA copies a donated pool or gathers a whole bank without saying so, and this is where it shows."""
     model = write_idefics3(tmp_path, text={"max_position_embeddings": 16384})
 
     def temporary_bytes(*, pages, **limits):
         options = {"adapters": vlm_adapters, "kv_cache_memory_bytes": pages * PAGE_BYTES, **limits}
-        with small_engine(model, **options) as engine:
+        with small_engine(model, dtype=dtype, **options) as engine:
             engine.warmup()
-            programs = engine._core.runner.programs.compiled
-            return {key: program.memory_analysis().temp_size_in_bytes for key, program in programs.items()}
+            compiled = engine._core.runner.programs.compiled
+            return {key: program.memory_analysis().temp_size_in_bytes for key, program in compiled.items()}
 
     small = temporary_bytes(pages=32, max_model_len=256, max_loras=2)
     large = temporary_bytes(pages=4096, max_model_len=16384, max_loras=128)
     assert {key[0] for key in small} == {"decoder", "head", "tower"}
-    assert {key: (size, large[key]) for key, size in small.items() if large[key] > 1.1 * size} == {}
+    page_table = SMALL["max_num_seqs"] * 16384 // PAGE_SIZE * 4  # cut out of the decoder's input, once
+    allowed = {key: 1.01 * size + page_table * (key[0] == "decoder") for key, size in small.items()}
+    assert {key: (small[key], size) for key, size in large.items() if size > allowed[key]} == {}
+
+
+def test_rows_read_their_adapter_in_place(tiny_llama, tmp_path):
+    """If XLA stopped fusing a bank's gather into its sum, every row would get a copy of its slot."""
+
+    def temporary_bytes(rank):
+        adapter = write_adapter(tmp_path / str(rank), tiny_llama, rank=rank, seed=1)
+        options = {"adapters": {"a": adapter}, "max_lora_rank": rank, "max_num_batched_tokens": 128}
+        with small_engine(tiny_llama, **options) as engine:
+            engine.generate(Request(tokens(0, 128), adapter="a"), SamplingParams(max_tokens=1))
+            program = engine._core.runner.programs.compiled["decoder", "128 token(s)"]
+            return program.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(16) < 1.2 * temporary_bytes(2)
+
+
+def test_a_tuning_option_that_xla_lacks_is_left_out_with_a_warning(tiny_llama, monkeypatch, caplog):
+    monkeypatch.setitem(programs.CPU_OPTIONS, "xla_cpu_dropped_long_ago", "yes")
+    with small_engine(tiny_llama) as engine:
+        assert len(engine.generate([tokens(0, 3)], GREEDY)[0].token_ids) == GREEDY.max_tokens
+    assert caplog.text.count("refuses the option") == 1
