@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Sequence
+from functools import lru_cache, partial
 
 from tokenizers import Tokenizer
 
@@ -16,21 +17,55 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
 
 
-_BYTE_OF_CHARACTER = _byte_level_alphabet()
+# For str.translate, and then Latin-1. A character outside the alphabet becomes one that Latin-1 lacks.
+_TO_BYTES = dict.fromkeys(range(256), 0x100) | {
+    ord(key): byte for key, byte in _byte_level_alphabet().items()
+}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Spelling:
+    """The bytes of each of a tokenizer's tokens."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._special = {key for key, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        # Decoders nest in sequences, so ask what this one does rather than what it is.
+        self._is_byte_level = self._decode(["Ã", "©"]) == "é"
+        self._has_byte_fallback = self._decode(["<0xC3>", "<0xA9>"]) == "é"
+
+    def of(self, token_id: int, *, follows_text: bool = True, skip_special: bool = False) -> bytes | None:
+        """None for a skipped special token, and for the rows that pad a vocabulary beyond its tokenizer."""
+        token = None if skip_special and token_id in self._special else self._tokenizer.id_to_token(token_id)
+        if token is None:
+            return None
+        if self._is_byte_level:
+            try:
+                return token.translate(_TO_BYTES).encode("latin-1")
+            except UnicodeEncodeError:  # an added token, which is spelt as it reads
+                return token.encode()
+        if self._has_byte_fallback and (match := _FALLBACK_BYTE.fullmatch(token)):
+            byte = int(match[1], 16)
+            if byte >= 0x80:  # part of a character, which the decoder cannot show alone
+                return bytes([byte])
+        return (self._decode(["a", token])[1:] if follows_text else self._decode([token])).encode()
+
+    def _decode(self, tokens: list[str]) -> str:
+        decoder = self._tokenizer.decoder
+        return " ".join(tokens) if decoder is None else decoder.decode(tokens)
+
+
+spelling = lru_cache(maxsize=4)(Spelling)
 
 
 class Detokenizer:
     """The text of one sample. Each token is turned into bytes once, so the cost is linear in the length."""
 
     def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], params: SamplingParams) -> None:
-        self._tokenizer = tokenizer
+        self._spell = partial(spelling(tokenizer).of, skip_special=params.skip_special_tokens)
         self._params = params
-        # Decoders nest in sequences, so ask what this one does rather than what it is.
-        self._is_byte_level = self._decode(["Ã", "©"]) == "é"
-        self._has_byte_fallback = self._decode(["<0xC3>", "<0xA9>"]) == "é"
         # SentencePiece drops the space before a text's first word, but a continuation must keep it.
-        self._follows_text = any(self._visible_token(token_id) for token_id in reversed(prompt_token_ids))
+        self._follows_text = any(self._spell(token_id) is not None for token_id in reversed(prompt_token_ids))
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._num_tokens = 0
         self._settled: list[str] = []
@@ -48,7 +83,12 @@ class Detokenizer:
         if self._stopped:
             return True
         self._num_tokens += 1
-        text = self._held + self._utf8.decode(self._token_bytes(token_id))
+        data = self._spell(token_id, follows_text=self._follows_text)
+        self._follows_text |= data is not None
+        text = self._held + self._utf8.decode(data or b"")
+        if not self._params.stop:
+            self._settled.append(text)
+            return False
         stop_start = self._find_stop(text) if self._num_tokens >= self._params.min_tokens else None
         if stop_start is None:
             settled_length = self._start_of_unfinished_stop(text)
@@ -88,29 +128,3 @@ class Detokenizer:
                     earliest = start
                     break
         return earliest
-
-    def _token_bytes(self, token_id: int) -> bytes:
-        token = self._visible_token(token_id)
-        if token is None:
-            return b""
-        follows_text, self._follows_text = self._follows_text, True
-        if self._is_byte_level:
-            if all(character in _BYTE_OF_CHARACTER for character in token):
-                return bytes(_BYTE_OF_CHARACTER[character] for character in token)
-            return token.encode()
-        if self._has_byte_fallback and (match := _FALLBACK_BYTE.fullmatch(token)):
-            byte = int(match[1], 16)
-            if byte >= 0x80:  # part of a character, which the decoder cannot show alone
-                return bytes([byte])
-        return (self._decode(["a", token])[1:] if follows_text else self._decode([token])).encode()
-
-    def _visible_token(self, token_id: int) -> str | None:
-        """None for a skipped special token, and for the rows that pad a vocabulary beyond its tokenizer."""
-        decode = self._tokenizer.decode
-        if self._params.skip_special_tokens and not decode([token_id]) and decode([token_id], False):
-            return None
-        return self._tokenizer.id_to_token(token_id)
-
-    def _decode(self, tokens: list[str]) -> str:
-        decoder = self._tokenizer.decoder
-        return " ".join(tokens) if decoder is None else decoder.decode(tokens)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from jaxmm.detokenizer import Detokenizer
+from jaxmm.detokenizer import Detokenizer, spelling
 from jaxmm.request import SamplingParams
 
 # A token, its log-probability, and the likeliest tokens with theirs. A prompt's first token has neither.
@@ -14,15 +14,14 @@ FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 _ALL_TOKENS = SamplingParams(skip_special_tokens=False)
 
 
-class TokenNames(Detokenizer):
+class TokenNames:
     """Each token alone, as it reads in the middle of a text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer, [], _ALL_TOKENS)
-        self._follows_text = True
+        self._spelling = spelling(tokenizer)
 
     def spell(self, token: int) -> tuple[str, bytes]:
-        data = self._token_bytes(token)
+        data = self._spelling.of(token) or b""
         try:
             return data.decode(), data
         except UnicodeDecodeError:  # Part of a character. U+FFFD would give many tokens one name.

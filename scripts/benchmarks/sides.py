@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks.jobs import IMAGE_SETTINGS, Item, Job
 
@@ -49,11 +50,23 @@ class Jaxmm:
         require(not self.engine.stats()["preemptions"], "the pool is too small")
         return [result.token_ids or result.embedding for result in results]
 
-    def host_seconds_per_step(self, items: list[Item]) -> float:
-        """This thread's processor time over a whole call, which leaves out its waits for the device."""
-        steps, start = self.engine.stats()["steps"], time.thread_time()
-        self.run(items)
-        return (time.thread_time() - start) / (self.engine.stats()["steps"] - steps)
+    def host_seconds_per_step(self, items: list[Item]) -> tuple[float, float]:
+        """This thread's processor time over a call, and the part of it in which JAX starts programs."""
+        from jax.stages import Compiled
+
+        dispatch, in_jax = Compiled.__call__, []
+
+        def timed_dispatch(*arguments: Any) -> Any:
+            start = time.thread_time()
+            outputs = dispatch(*arguments)
+            in_jax.append(time.thread_time() - start)
+            return outputs
+
+        before, start = self.engine.stats()["steps"], time.thread_time()
+        with patch.object(Compiled, "__call__", timed_dispatch):
+            self.run(items)
+        seconds, steps = time.thread_time() - start, self.engine.stats()["steps"] - before
+        return seconds / steps, sum(in_jax) / steps
 
     def stats(self) -> dict[str, Any]:
         return self.engine.stats()

@@ -128,7 +128,10 @@ def host_time(job: Job, repeats: int, scratch: Path) -> None:
     with closing(Worker(Jaxmm, job)) as worker:
         worker.call("run", job.items(WARM_UP))
         times = [worker.call("host_seconds_per_step", job.items(number)) for number in range(repeats)]
-    print(f"  host time with 64 running requests: {1000 * median(times):.2f} ms a step")
+    total, in_jax = 1000 * np.median(times, axis=0)
+    print(
+        f"  host time with 64 running requests: {total:.2f} ms a step, {in_jax:.2f} of it in JAX's dispatch"
+    )
 
 
 def many_adapters(job: Job, repeats: int, scratch: Path, count: int = 1000) -> None:
