@@ -102,15 +102,18 @@ def test_only_the_start_of_a_stop_string_is_held_back():
 def test_work_is_linear_even_when_no_character_is_ever_finished():
     class Counting:
         def __init__(self, tokenizer):
-            self.decoder, self.id_to_token = tokenizer.decoder, tokenizer.id_to_token
-            self.tokenizer, self.decoded = tokenizer, 0
+            self.decoder, self.get_added_tokens_decoder = (
+                tokenizer.decoder,
+                tokenizer.get_added_tokens_decoder,
+            )
+            self.tokenizer, self.lookups = tokenizer, 0
 
-        def decode(self, token_ids, *options):
-            self.decoded += len(token_ids)
-            return self.tokenizer.decode(token_ids, *options)
+        def id_to_token(self, token_id):
+            self.lookups += 1
+            return self.tokenizer.id_to_token(token_id)
 
     counting = Counting(tokenizer_of("byte_level"))
     lead_byte = encode(counting.tokenizer, "🙂")[0]
     pieces, _ = run(counting, [lead_byte] * 1000, prompt=[40] * 1000, stop="never")
     assert "".join(pieces) == "\ufffd" * 1000
-    assert counting.decoded < 3 * 1000
+    assert 1000 <= counting.lookups < 3 * 1000
