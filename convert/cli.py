@@ -1,5 +1,6 @@
 """`jaxmm-convert`: convert, merge and inspect models and adapters."""
 
+import logging
 import os
 import signal
 import sys
@@ -110,6 +111,8 @@ def main() -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would claim a GPU that others may be using.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` cleans up as Ctrl-C does.
     sys.unraisablehook = _hide_abandoned_writes
+    # Orbax raises the first of several writes that fail, and asyncio would print the others.
+    logging.getLogger("asyncio").addFilter(lambda record: "never retrieved" not in record.getMessage())
     run_command(app)
 
 
