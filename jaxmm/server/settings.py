@@ -15,6 +15,7 @@ from jaxmm.errors import InputError
 logger = logging.getLogger(__name__)
 
 KEY_VARIABLES = ["JAXMM_API_KEY", "VLLM_API_KEY"]
+UNREAD_SECONDS = 60  # a client that stops reading would keep its place in the queue, and hold up SIGTERM
 
 
 @dataclass
@@ -69,6 +70,8 @@ class ServerFlags:
             )[0]
             listener = socket.socket(family, kind, protocol)
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux; connections inherit it
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * UNREAD_SECONDS))
             listener.bind(address)
         except OSError as error:
             raise InputError(f"Cannot listen on {self.host} port {self.port}: {error.strerror}.") from None

@@ -1,5 +1,6 @@
 """`jaxmm serve`: its flags, and a command line written for vLLM, from start to SIGTERM."""
 
+import errno
 import json
 import signal
 import socket
@@ -15,6 +16,7 @@ from tokenizers import Tokenizer
 
 from jaxmm import Engine, InputError, Request, SamplingParams, cli
 from jaxmm.server.models import Models
+from jaxmm.server.settings import ServerFlags
 
 GOLDEN = Path(__file__).parent.parent / "molmo_golden"
 
@@ -69,6 +71,19 @@ def test_a_vllm_command_line_serves_molmo_safely_until_sigterm(openai, site, med
             assert json.load(running.getresponse())["usage"]["completion_tokens"] == 200
         assert server.process.wait() == 0
     assert "Traceback" not in "".join(server.log)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_USER_TIMEOUT")
+def test_a_client_that_stops_reading_is_disconnected(monkeypatch):
+    monkeypatch.setattr("jaxmm.server.settings.UNREAD_SECONDS", 0.2)
+    with ServerFlags(port=0).bind() as listener:
+        listener.listen()
+        with socket.create_connection(listener.getsockname()), listener.accept()[0] as connection:
+            connection.settimeout(30)
+            with pytest.raises(TimeoutError) as raised:
+                while True:
+                    connection.send(bytes(2**20))
+    assert raised.value.errno == errno.ETIMEDOUT  # Python's own time limit sets none
 
 
 @pytest.fixture
