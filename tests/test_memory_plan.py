@@ -2,13 +2,16 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from random_models import write_adapter
 
 from jaxmm import AdapterError, Engine, InputError
+from jaxmm.adapters.adapter import Needs
+from jaxmm.adapters.banks import BankLayout
 from jaxmm.models import family_of
 from jaxmm.options import Options
-from jaxmm.runtime.memory import free_bytes, plan_memory
+from jaxmm.runtime.memory import adapter_bytes, free_bytes, plan_memory
 
 GIB = 2**30
 LLAMA_3_8B = {
@@ -60,6 +63,14 @@ def test_a_default_context_shrinks_to_fit_and_a_chosen_one_is_refused(plan, capl
 def test_a_cpu_takes_float32_if_it_fits(plan, free, dtype):
     result = plan(free, on_cpu=True, max_model_len=2048)
     assert (result.dtype.name, result.num_pages * result.page_bytes) == (dtype, GIB)
+
+
+def test_devices_share_a_replaced_head_but_each_holds_a_replaced_tower_tensor():
+    def on_each_of_four(tower, head):
+        needs = Needs({}, frozenset(), tower + head, head, embedding_rows=8, vocab_size=8)
+        return adapter_bytes({}, BankLayout({}), [needs], 1, np.dtype(np.float32), shards=4)
+
+    assert (on_each_of_four(tower=100, head=0), on_each_of_four(tower=0, head=100)) == (400, 100)
 
 
 def test_utilization_is_a_share_of_the_whole_card(monkeypatch):

@@ -23,9 +23,13 @@ class Needs(NamedTuple):
     ranks: dict[str, int]  # by a linear layer's path
     vectors: frozenset[tuple[str, str]]  # a layer's path and a role: "scale", "bias" or a norm's "weight"
     whole_values: int  # in tensors that replace the base's
+    head_values: int  # the head's part of them, which alone is split over devices
     embedding_rows: int
     vocab_size: int  # the head's
-    own_head: bool
+
+    @property
+    def own_head(self) -> bool:
+        return self.head_values > 0
 
 
 class TokenTable(NamedTuple):
@@ -113,9 +117,8 @@ def needs_of(outline: Outline, base: BaseWeights) -> Needs:
         whole[HEAD, "weight"] = rows(HEAD) * base.model.decoder.config.hidden_size
     elif rank := _head_rank(base, outline):
         ranks[HEAD] = rank
-    return Needs(
-        ranks, frozenset(vectors), sum(whole.values()), rows(EMBEDDING), rows(HEAD), (HEAD, "weight") in whole
-    )
+    head_values = whole.get((HEAD, "weight"), 0)
+    return Needs(ranks, frozenset(vectors), sum(whole.values()), head_values, rows(EMBEDDING), rows(HEAD))
 
 
 def build_adapter(

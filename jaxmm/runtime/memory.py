@@ -59,10 +59,9 @@ def adapter_bytes(
     shards: int,
 ) -> int:
     """The banks, and the whole tensors of the adapters that have the most of them."""
-    largest = sorted((each.whole_values for each in needs), reverse=True)[: slots + STAGED_ADAPTERS]
-    return (
-        layout.slot_bytes(shares, dtype) * (slots + STAGED_ADAPTERS) + sum(largest) * dtype.itemsize // shards
-    )
+    held = slots + STAGED_ADAPTERS
+    whole = [each.whole_values - each.head_values + each.head_values // shards for each in needs]
+    return layout.slot_bytes(shares, dtype) * held + sum(sorted(whole, reverse=True)[:held]) * dtype.itemsize
 
 
 def plan_memory(
