@@ -1,3 +1,5 @@
+"""Requests become the tokens that transformers gives, or a clear error."""
+
 import base64
 import copy
 import json
@@ -12,67 +14,29 @@ import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from prompts.support import (
+    BOS_TEMPLATE,
+    IMAGE,
+    TALL,
+    WIDE,
+    builder_of,
+    processor_of,
+    spelled,
+    text,
+    turn,
+    write_files,
+)
 from small_tokenizers import KINDS, make_tokenizer, write_tokenizer
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers, processors
 
 from jaxmm.checkpoints import locate
-from jaxmm.errors import AdapterError, CheckpointError, InputError
+from jaxmm.errors import InputError
 from jaxmm.inputs import files
-from jaxmm.inputs.builder import PromptBuilder
-from jaxmm.models.idefics3.images import Idefics3Images
 from jaxmm.request import Request
-
-WIDE, TALL = (
-    Image.fromarray(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
-    for shape in [(20, 70, 3), (50, 40, 3)]
-)
-IMAGE = {"type": "image"}
-BOS_TEMPLATE = "{{ bos_token }}{% for m in messages %}User: {{ m.content }} ok[END]{% endfor %}Answer:"
-
-
-def text(string):
-    return {"type": "text", "text": string}
-
-
-def turn(content, role="user"):
-    return {"role": role, "content": content}
-
-
-def builder_of(folder, vocab_size=None, **options):
-    config = json.loads((folder / "config.json").read_text())
-    return PromptBuilder(
-        folder,
-        config=config,
-        vocab_size=vocab_size or config.get("text_config", config).get("vocab_size", 1000),
-        make_image_processor=Idefics3Images if "vision_config" in config else None,
-        **options,
-    )
-
-
-def processor_of(folder):
-    saved, _ = transformers.Idefics3Processor.get_processor_dict(folder)
-    return transformers.Idefics3Processor(
-        transformers.Idefics3ImageProcessorPil.from_pretrained(folder),
-        transformers.AutoTokenizer.from_pretrained(folder),
-        image_seq_len=saved["image_seq_len"],
-        chat_template=saved["chat_template"],
-    )
 
 
 def chat_ids(tokenizer, messages):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-
-
-def spelled(builder, request):
-    return builder.tokenizer.decode(builder.build(request).token_ids, skip_special_tokens=False)
-
-
-def write_files(folder, contents):
-    folder.mkdir(exist_ok=True)
-    for name, content in contents.items():
-        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
-    return folder
 
 
 def assert_matches_processor(prompt, processor, prompt_text, images):
@@ -88,16 +52,6 @@ def assert_matches_processor(prompt, processor, prompt_text, images):
         )
         for span in prompt.images:
             assert len(span.token_indices) == len(span.image.pixels) * processor.image_seq_len
-
-
-@pytest.fixture(scope="module")
-def llama(tiny_llama):
-    return builder_of(tiny_llama)
-
-
-@pytest.fixture(scope="module")
-def vlm(tiny_vlm):
-    return builder_of(tiny_vlm)
 
 
 @pytest.fixture(scope="module")
@@ -241,7 +195,7 @@ def test_loading_a_tokenizer_is_quiet_and_does_not_import_torch(tiny_llama):
     )
     done = subprocess.run(
         [sys.executable, "-c", code, tiny_llama],
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
@@ -401,104 +355,3 @@ def test_without_a_template_text_is_raw_and_messages_are_refused(tmp_path):
 def test_a_template_that_drops_an_image_or_fails_is_reported(tiny_vlm, template, message):
     with pytest.raises(InputError, match=message):
         builder_of(tiny_vlm, chat_template=template).build(Request("a", images=WIDE))
-
-
-# Where the template, the tokenizer and the image settings come from
-
-
-def test_the_template_argument_is_text_or_a_file_and_wins_over_adapters(tiny_llama, tmp_path):
-    template = "Q: {{ messages[0].content }}"
-    write_files(tmp_path, {"t.jinja": template, "t.json": {"chat_template": template}})
-    adapter = write_files(tmp_path / "adapter", {"chat_template.jinja": "adapter"})
-    for argument in (template, tmp_path / "t.jinja", str(tmp_path / "t.json")):
-        builder = builder_of(tiny_llama, chat_template=argument).for_adapter(adapter)
-        assert spelled(builder, Request("a")) == "Q: a"
-    for argument, message in [
-        ("missing.jinja", "neither Jinja text nor a file"),
-        ("{% if %}", "not valid Jinja"),
-    ]:
-        with pytest.raises(InputError, match=message):
-            builder_of(tiny_llama, chat_template=argument)
-
-
-@pytest.mark.parametrize(
-    "contents",
-    [
-        {"chat_template.jinja": "own"},
-        {"chat_template.json": {"chat_template": "own"}},
-        {"tokenizer_config.json": {"chat_template": "own"}},
-        {"tokenizer_config.json": {"chat_template": [{"name": "default", "template": "own"}]}},
-        {"tokenizer_config.json": {"chat_template": "older"}, "chat_template.jinja": "own"},
-    ],
-)
-def test_an_adapters_template_wins_over_the_bases(llama, vlm, tmp_path, contents):
-    for base in (llama, vlm):
-        builder = base.for_adapter(write_files(tmp_path, contents))
-        assert spelled(builder, Request("a")) == "own"
-        assert builder.eos_token_id == base.eos_token_id
-        assert spelled(base, Request("a")).startswith("<|im_start|>")
-
-
-def test_template_files_rank_as_for_a_processor_in_transformers(tiny_vlm, tmp_path):
-    folder = shutil.copytree(tiny_vlm, tmp_path / "model")
-    for name in ("chat_template.json", "processor_config.json"):
-        write_files(folder, {name: {"chat_template": name}})
-        expected = transformers.Idefics3Processor.get_processor_dict(folder)[0]["chat_template"]
-        assert spelled(builder_of(folder), Request("a")) == expected
-
-
-def test_an_adapter_without_files_or_with_the_bases_shares_the_tokenizer(llama, tiny_llama, tmp_path):
-    assert llama.for_adapter(tmp_path) is llama
-    assert llama.for_adapter(shutil.copytree(tiny_llama, tmp_path / "copy")).tokenizer is llama.tokenizer
-
-
-def test_an_adapters_image_settings_win_over_the_bases_and_lose_to_the_argument(vlm, tiny_vlm, tmp_path):
-    def crops(builder):
-        return len(builder.build(Request("a", images=TALL)).images[0].image.pixels)
-
-    saved = processor_of(tiny_vlm)
-    saved.image_processor.do_image_splitting = False
-    saved.save_pretrained(tmp_path / "nested")
-    saved.image_processor.save_pretrained(tmp_path / "flat")
-    assert "image_processor" in json.loads((tmp_path / "nested/processor_config.json").read_text())
-    splitting = builder_of(tiny_vlm, mm_processor_kwargs={"do_image_splitting": True})
-    for adapter in (tmp_path / "nested", tmp_path / "flat"):
-        assert (crops(vlm.for_adapter(adapter)), crops(splitting.for_adapter(adapter)), crops(vlm)) == (
-            1,
-            5,
-            5,
-        )
-
-
-def test_an_adapters_tokenizer_is_used_if_it_fits_the_vocabulary(llama, tiny_llama, tmp_path):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_llama)
-    tokenizer.add_special_tokens({"eos_token": "<done>"})
-    tokenizer.save_pretrained(tmp_path)
-    with pytest.raises(AdapterError, match=r"beyond the model's vocabulary of 384, such as '<done>'"):
-        llama.for_adapter(tmp_path)
-    builder = builder_of(tiny_llama, vocab_size=400).for_adapter(tmp_path)
-    assert builder.build(Request("<done>", raw=True)).token_ids == [builder.eos_token_id] == [384]
-
-
-@pytest.mark.parametrize(
-    ("contents", "message"),
-    [
-        ({"chat_template.jinja": "{% if %}"}, "not valid Jinja"),
-        ({"chat_template.json": "{"}, "chat_template.json"),
-        ({"tokenizer.json": "{}"}, "Cannot read the tokenizer"),
-        ({"added_tokens.json": {"<new>": 384}}, "beyond the model's vocabulary"),
-        ({"preprocessor_config.json": {"max_image_size": {"longest_edge": 7}}}, "max_image_size"),
-    ],
-)
-def test_an_adapter_with_unusable_files_is_refused(vlm, tmp_path, contents, message):
-    with pytest.raises(AdapterError, match=message):
-        vlm.for_adapter(write_files(tmp_path, contents))
-
-
-@pytest.mark.parametrize("name", ["tokenizer.json", "preprocessor_config.json"])
-def test_a_missing_or_damaged_file_of_the_model_is_named(tiny_vlm, tmp_path, name):
-    folder = shutil.copytree(tiny_vlm, tmp_path / "model")
-    for damage in (lambda path: path.write_text("{"), Path.unlink):
-        damage(folder / name)
-        with pytest.raises(CheckpointError, match=name):
-            builder_of(folder)
