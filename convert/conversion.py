@@ -36,7 +36,7 @@ from jaxmm.checkpoints import (
 from jaxmm.checkpoints.converted import ADAPTER_FORMAT, MODEL_FORMAT, write_manifest
 from jaxmm.errors import AdapterError, CheckpointError
 from jaxmm.inputs.builtin_templates import template_for_name
-from jaxmm.models.weights import check_checkpoint
+from jaxmm.models.weights import BaseWeights
 
 logger = logging.getLogger("jaxmm.convert")
 
@@ -101,7 +101,7 @@ def _locate_outside(dest: Path, source: Source, revision: str | None) -> Path:
 
 def _model(folder: Path) -> _Contents:
     checkpoint = open_checkpoint(folder)
-    check_checkpoint(checkpoint)
+    BaseWeights(checkpoint)  # Checks names and shapes against the config.
     settings = read_settings(folder)
     if VOCABULARY_FILES.isdisjoint(settings):
         raise CheckpointError(f"{folder} has no tokenizer.json. Save the model's tokenizer there first.")

@@ -10,7 +10,6 @@ import ml_dtypes
 import numpy as np
 from rich.filesize import decimal
 
-from convert.settings import prompt_builder
 from jaxmm.adapters.banks import BankLayout
 from jaxmm.adapters.outline import PREFIX
 from jaxmm.adapters.peft_config import PeftConfig
@@ -30,10 +29,10 @@ from jaxmm.inputs import files as input_files
 from jaxmm.inputs.builtin_templates import template_for_name
 from jaxmm.models.family import EMBEDDING, HEAD, in_tower
 from jaxmm.models.weights import BaseWeights
-from jaxmm.registry import Registry
+from jaxmm.registry import Registry, base_builder
+from jaxmm.runtime.memory import MIN_PLANNED_RANK
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-_SMALLEST_BANK_RANK = 16
 _NAME = "inspected"
 _SHOWN_SETTINGS = (
     *("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "bias"),
@@ -82,7 +81,7 @@ class _Base:
     def __init__(self, name: str) -> None:
         checkpoint = open_checkpoint(locate(name))
         self.reader = PeftReader(checkpoint)
-        builder = prompt_builder(name, checkpoint, self.reader.base)
+        builder = base_builder(name, checkpoint, self.reader.base)
         self.registry = Registry(AdapterStore(self.reader, 1), builder, base_name=name, max_rank=None)
 
 
@@ -110,7 +109,7 @@ def _model(report: Report, source: str, folder: Path) -> str:
         f"KV cache in bfloat16: {decimal(per_token)} a token, "
         f"{decimal(per_token * config.max_positions)} for one whole context",
     )
-    prompt_builder(source, checkpoint, base)
+    base_builder(source, checkpoint, base)
     return "Yes."
 
 
@@ -134,7 +133,7 @@ def _adapter(report: Report, source: str, folder: Path, base: _Base | None) -> s
     entry, weights = base.registry.check(_NAME, source, folder=folder), base.reader.base
     assert entry.weights is not None
     needs = entry.weights.needs
-    slot = BankLayout({}).holding([needs], _SMALLEST_BANK_RANK).slot_bytes(weights.modules, _BFLOAT16)
+    slot = BankLayout({}).holding([needs], MIN_PLANNED_RANK).slot_bytes(weights.modules, _BFLOAT16)
     whole = f", and {decimal(2 * needs.whole_values)} of replaced matrices" if needs.whole_values else ""
     report.add("", f"device in bfloat16: {decimal(slot)} for each of max_loras slots{whole}")
     stored = base.reader.outline(folder).stored

@@ -7,10 +7,10 @@ from typing import Any
 
 from jaxmm.checkpoints import Checkpoint, files, read_json
 from jaxmm.inputs import files as input_files
-from jaxmm.inputs.builder import PromptBuilder
 from jaxmm.inputs.builtin_templates import template_for_name
 from jaxmm.models.weights import NameMap
-from jaxmm.registry import stop_token_ids
+from jaxmm.registry import base_builder
+from jaxmm.stop_tokens import adapter_stops, model_stops
 
 # A file's name within the folder -> its contents.
 SettingsFiles = dict[str, bytes]
@@ -52,23 +52,12 @@ def with_template(settings: SettingsFiles, template: str | None) -> SettingsFile
     return settings | {"chat_template.jinja": template.encode()}
 
 
-def prompt_builder(name: str, checkpoint: Checkpoint, names: NameMap) -> PromptBuilder:
-    """Reads a model's tokenizer and image settings as the engine does, with the same errors."""
-    return PromptBuilder(
-        checkpoint.folder,
-        config=checkpoint.config,
-        vocab_size=names.model.decoder.config.embedding_rows,
-        make_image_processor=names.family.make_image_processor,
-        source_name=name,
-    )
-
-
 def merged_settings(
     base_name: str, checkpoint: Checkpoint, adapter_name: str, adapter: Path, config: dict[str, Any]
 ) -> SettingsFiles:
     """The base's files, with the merged `config` and all that the engine would take from the adapter's."""
     base, names = checkpoint.folder, NameMap(config)
-    builder = prompt_builder(base_name, checkpoint, names)
+    builder = base_builder(base_name, checkpoint, names)
     adapted = builder.for_adapter(adapter)  # Refuses tokens that have no embedding, and broken settings.
     settings = read_settings(base)
     if config != checkpoint.config:
@@ -94,11 +83,10 @@ def _with_stop_tokens(
     checkpoint: Checkpoint, adapter: Path, eos: int | None, adapter_eos: int | None
 ) -> SettingsFiles:
     """A generation config that also stops where the adapter does, unless the base's does already."""
-    config, generation = checkpoint.config, adapter / files.GENERATION_CONFIG
-    sources = (checkpoint.generation_config, config, config.get("text_config") or {}, {"eos_token_id": eos})
-    stops = stop_token_ids(next((each for each in sources if each.get("eos_token_id") is not None), {}))
-    added = stop_token_ids(read_json(generation) if generation.is_file() else {})
-    added |= stop_token_ids({"eos_token_id": None if adapter_eos == eos else adapter_eos})
+    stops, added = (
+        model_stops(checkpoint, eos),
+        adapter_stops(adapter, tokenizer_eos=adapter_eos, base_eos=eos),
+    )
     if added <= stops:
         return {}
     merged = checkpoint.generation_config | {"eos_token_id": sorted(stops | added)}

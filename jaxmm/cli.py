@@ -16,7 +16,7 @@ from jaxmm.console import run_command
 from jaxmm.errors import InputError
 from jaxmm.flags import UNNAMED_ADAPTER, EngineFlags, SamplingFlags, with_flag_groups
 from jaxmm.points import draw_points, parse_points
-from jaxmm.request import Request, Result, SamplingParams
+from jaxmm.request import BASE, Request, Result, SamplingParams
 from jaxmm.server.command import ServeCommand, serve
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def generate(
 
     images = [load_image(source) for source in image or []]  # a bad one should not cost a model's loading
     with Engine(model, **options) as engine:
-        adapters: list[str | None] = ["base", *engine.stats()["adapters"]] if compare else [None]
+        adapters: list[str | None] = [BASE, *engine.stats()["adapters"]] if compare else [None]
         requests = [Request(prompt, images=images, adapter=adapter, raw=raw) for adapter in adapters]
         if as_json:
             _print_json(results := engine.generate(requests, params))
@@ -111,7 +111,7 @@ def _print_labelled(results: list[Result]) -> None:
     answers = []
     for result in results:
         for number, sample in enumerate(result.samples, start=1):
-            label = (result.adapter or "base") + (f" {number}" if len(result.samples) > 1 else "")
+            label = (result.adapter or BASE) + (f" {number}" if len(result.samples) > 1 else "")
             answers.append(f"[{label}]\n{sample.text.strip()}")
     print("\n\n".join(answers))
 

@@ -96,9 +96,7 @@ class Engine:
 
         `normalize` scales it to length 1. The other options are those of `generate`.
         """
-        if pooling not in ("last", "mean"):
-            raise InputError(f"pooling must be 'last' or 'mean', not {pooling!r}.")
-        return self._run(_as_list(requests), Pooling(pooling, bool(normalize)), return_errors, progress)
+        return self._run(_as_list(requests), Pooling.checked(pooling, normalize), return_errors, progress)
 
     def stream(
         self, request: RequestLike, params: SamplingParams | None = None

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 from jaxmm.adapters.adapter import MAX_RANK, Adapter, Needs
 from jaxmm.adapters.store import AdapterStore, Registered
-from jaxmm.checkpoints import files, locate
+from jaxmm.checkpoints import Checkpoint, locate
 from jaxmm.errors import AdapterError, CheckpointError, InputError
 from jaxmm.inputs.builder import PromptBuilder
+from jaxmm.models.weights import NameMap
+from jaxmm.request import BASE
+from jaxmm.stop_tokens import adapter_stops
 
 logger = logging.getLogger(__name__)
 
-BASE = "base"
 Source = str | os.PathLike[str]
 
 
@@ -62,11 +64,9 @@ class Registry:
             builder = self._base.builder.for_adapter(
                 folder, vocab_size=weights.needs.embedding_rows, source_name=os.fspath(source)
             )
-            generation = folder / files.GENERATION_CONFIG
-            stops = stop_token_ids(files.read_json(generation) if generation.is_file() else {})
-        # An adapter whose tokenizer has another end token was trained to stop there.
-        if builder.eos_token_id not in (None, self._base.builder.eos_token_id):
-            stops |= {builder.eos_token_id or 0}
+            stops = adapter_stops(
+                folder, tokenizer_eos=builder.eos_token_id, base_eos=self._base.builder.eos_token_id
+            )
         trained_on = outline.config.base_model
         differs = PurePosixPath(trained_on).name.lower() not in self._base_name.lower()
         if differs and trained_on not in self._other_bases:
@@ -117,13 +117,16 @@ class Registry:
         return f"There is no adapter named {name!r}. Known: {', '.join(map(repr, known[:10]))}{more}."
 
 
-def stop_token_ids(settings: dict[str, Any]) -> frozenset[int]:
-    """The `eos_token_id` of a config."""
-    given = settings.get("eos_token_id")
-    ids = given if isinstance(given, list) else [] if given is None else [given]
-    if not all(type(token) is int for token in ids):
-        raise CheckpointError(f"eos_token_id must be a token id or a list of them, not {given!r}.")
-    return frozenset(token for token in ids if token >= 0)
+def base_builder(name: str, checkpoint: Checkpoint, names: NameMap, **overrides: Any) -> PromptBuilder:
+    """A model's own template, tokenizer and image settings, under the `overrides` of an engine."""
+    return PromptBuilder(
+        checkpoint.folder,
+        config=checkpoint.config,
+        vocab_size=names.model.decoder.config.embedding_rows,
+        make_image_processor=names.family.make_image_processor,
+        source_name=name,
+        **overrides,
+    )
 
 
 def all_needs(entries: dict[str, Entry]) -> list[Needs]:

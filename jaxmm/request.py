@@ -4,13 +4,14 @@ import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from PIL import Image
 
 from jaxmm.errors import InputError, JaxmmError
 
+BASE = "base"  # the name by which a request asks for no adapter
 MAX_LOGPROBS = 20
 # Counts and token ids travel to the device as int32, and real numbers as float32.
 _MAX_INT = 2**31 - 1
@@ -81,6 +82,12 @@ class Pooling(NamedTuple):
 
     kind: Literal["last", "mean"] = "last"
     normalize: bool = True
+
+    @classmethod
+    def checked(cls, kind: Any, normalize: bool) -> Self:
+        if kind not in ("last", "mean"):
+            raise InputError(f"pooling must be 'last' or 'mean', not {kind!r}.")
+        return cls(kind, bool(normalize))
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,9 +14,8 @@ from jaxmm.checkpoints import Checkpoint, locate, open_checkpoint, read_adapter_
 from jaxmm.core import Core
 from jaxmm.errors import AdapterError, CheckpointError, InputError
 from jaxmm.inputs import files
-from jaxmm.inputs.builder import PromptBuilder
 from jaxmm.options import Options
-from jaxmm.registry import Registry, Source, all_needs, stop_token_ids
+from jaxmm.registry import Registry, Source, all_needs, base_builder
 from jaxmm.runtime.device import start_devices
 from jaxmm.runtime.kernels import KernelChoice
 from jaxmm.runtime.memory import free_bytes, plan_memory
@@ -25,6 +24,7 @@ from jaxmm.runtime.sharding import Sharding, one_share
 from jaxmm.scheduling.scheduler import Scheduler
 from jaxmm.scheduling.sequence import PAGE_SIZE
 from jaxmm.service import Service
+from jaxmm.stop_tokens import model_stops
 
 logger = logging.getLogger("jaxmm")
 
@@ -55,16 +55,10 @@ def start_service(
 
     reader = PeftReader(checkpoint)
     base, config = reader.base, reader.base.model.decoder.config
-    builder = PromptBuilder(
-        checkpoint.folder,
-        config=checkpoint.config,
-        vocab_size=config.embedding_rows,
-        make_image_processor=base.family.make_image_processor,
-        chat_template=chat_template,
-        mm_processor_kwargs=mm_processor_kwargs,
-        source_name=name,
+    builder = base_builder(
+        name, checkpoint, base, chat_template=chat_template, mm_processor_kwargs=mm_processor_kwargs
     )
-    eos_token_ids = _eos_token_ids(checkpoint, builder.eos_token_id)
+    eos_token_ids = model_stops(checkpoint, builder.eos_token_id)
     store = AdapterStore(reader, options.cached_adapters)
     registry = Registry(store, builder, base_name=name, max_rank=options.max_lora_rank)
     entries = {
@@ -144,11 +138,3 @@ def _open_base(adapter: str, folder: Path) -> tuple[str, Checkpoint]:
         raise AdapterError(
             f"{adapter} is an adapter, and its base model cannot be had: {error} {way_out}"
         ) from None
-
-
-def _eos_token_ids(checkpoint: Checkpoint, tokenizer_eos: int | None) -> frozenset[int]:
-    config = checkpoint.config
-    for settings in (checkpoint.generation_config, config, config.get("text_config") or {}):
-        if settings.get("eos_token_id") is not None:
-            return stop_token_ids(settings)
-    return frozenset(() if tokenizer_eos is None else (tokenizer_eos,))

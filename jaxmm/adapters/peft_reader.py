@@ -28,15 +28,11 @@ class PeftReader:
 
     def outline(self, folder: Path) -> Outline:
         """Check settings, names and shapes. The only weights read are whole matrices."""
-        outline = self._read_headers(folder)
+        outline = self._open(folder)
         for name, stored in outline.stored.items():
             place = self.base.places[name]
-            if not stored.replacement or len(place.shape) == 1:
-                continue
-            # PEFT saves the base's head and embedding beside LoRA on either, changed or not.
-            if self._equals_base(name, outline.tensors.read(stored.replacement)):
-                stored.replacement = None
-            elif not (in_tower(place.path) or place.path in (EMBEDDING, HEAD)):
+            can_be_whole = len(place.shape) == 1 or in_tower(place.path) or place.path in (EMBEDDING, HEAD)
+            if stored.replacement and not can_be_whole:
                 raise AdapterError(
                     f"{stored.replacement} replaces a matrix inside the decoder, which cannot share a batch. "
                     "Fold the adapter into its base with jaxmm-convert --merge."
@@ -49,7 +45,7 @@ class PeftReader:
         A folder may also replace the decoder's matrices, which only merging can use.
         """
         if isinstance(source, Path):
-            source = self._read_headers(source)
+            source = self._open(source)
         changes = {name: self._read_change(name, stored, source) for name, stored in source.stored.items()}
         for name, stored in source.stored.items():
             if key := stored.keys.get("lora_bias"):
@@ -68,15 +64,22 @@ class PeftReader:
             )
         return changes
 
-    def _read_headers(self, folder: Path) -> Outline:
+    def _open(self, folder: Path) -> Outline:
         config, tensors = PeftConfig(read_adapter_config(folder)), open_adapter_tensors(folder)
-        return Outline(folder, config, tensors, place_keys(self.base, config, tensors))
+        placed = place_keys(self.base, config, tensors)
+        for name, stored in placed.items():
+            is_matrix = len(self.base.places[name].shape) > 1
+            # PEFT saves the base's head and embedding beside LoRA on either, changed or not.
+            if is_matrix and stored.replacement and self._equals_base(name, tensors.read(stored.replacement)):
+                stored.replacement = None
+        return Outline(folder, config, tensors, placed)
 
     def _read_change(self, name: str, stored: Stored, outline: Outline) -> Change:
         keys, change = stored.keys, Change()
         if stored.replacement:
             replacement = _finite(stored.replacement, outline.tensors.read(stored.replacement))
-            change.replacement = None if self._equals_base(name, replacement) else replacement
+            is_unchanged_vector = replacement.ndim == 1 and self._equals_base(name, replacement)
+            change.replacement = None if is_unchanged_vector else replacement
         elif added := stored.rows - self.base.places[name].shape[0]:
             change.replacement = np.pad(self.base.read(name), ((0, added), (0, 0)))
         if "tokens" in keys:

@@ -15,6 +15,7 @@ from jaxmm.batch.options import JobOptions
 from jaxmm.batch.rows import Answer, Names, Worker
 from jaxmm.batch.source import Row
 from jaxmm.errors import InputError, JaxmmError
+from jaxmm.request import BASE
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ class _Actor:
         with self._lock:
             worker = self._worker
         value = getattr(worker, method)(*arguments)
-        return (worker.fingerprint("base"), list(value)) if method == "answer" else value
+        return (worker.fingerprint(BASE), list(value)) if method == "answer" else value
 
 
 class RayWorkers:
@@ -137,7 +138,7 @@ class RayWorkers:
     def answer(self, rows: Iterable[tuple[int, Row]]) -> Generator[Answer, None, None]:
         import ray
 
-        rows, model = iter(rows), self.fingerprint("base")
+        rows, model = iter(rows), self.fingerprint(BASE)
         # An actor gets rows only once it has answered, so one that never starts holds nothing up.
         calls = {actor.call.remote("answer", []): (actor, 0) for actor in self._actors * CALLS_AT_ONCE}
         upcoming = list(itertools.islice(rows, self._rows_a_call))

@@ -16,11 +16,11 @@ from rich.console import Console
 
 from jaxmm.batch.ledger import Ledger, replacing
 from jaxmm.batch.options import JobOptions
-from jaxmm.batch.rows import BASE, Answer, Names, Worker
+from jaxmm.batch.rows import Answer, Names, Worker
 from jaxmm.batch.source import Row, Source
 from jaxmm.errors import InputError, JaxmmError
 from jaxmm.inputs.policy import ImagePolicy
-from jaxmm.request import SamplingParams
+from jaxmm.request import BASE, SamplingParams
 
 if TYPE_CHECKING:
     from jaxmm.engine import Engine

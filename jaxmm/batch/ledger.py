@@ -17,9 +17,10 @@ from typing import Any, BinaryIO, Self
 
 from filelock import FileLock, Timeout
 
-from jaxmm.batch.rows import BASE, Answer
+from jaxmm.batch.rows import Answer
 from jaxmm.batch.source import digest
 from jaxmm.errors import InputError, JaxmmError
+from jaxmm.request import BASE
 
 FORMAT, VERSION = "jaxmm-batch-state", 1
 SYNC_SECONDS = 5.0

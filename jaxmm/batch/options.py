@@ -52,8 +52,7 @@ class JobOptions:
         for name, kind in (kinds | {"embed": bool, "normalize": bool}).items():
             if not isinstance(value := getattr(self, name), kind | None):
                 raise InputError(f"{name} must be a {kind.__name__}, not {value!r}.")
-        if self.pooling not in ("last", "mean"):
-            raise InputError(f"pooling must be 'last' or 'mean', not {self.pooling!r}.")
+        Pooling.checked(self.pooling, self.normalize)
         if self.embed and self.sampling:
             raise InputError(f"An embedding takes no sampling options, such as {min(self.sampling)}.")
         if not self.embed and (self.pooling != "last" or not self.normalize):

@@ -15,13 +15,13 @@ from jaxmm.batch.source import Row
 from jaxmm.errors import InputError, JaxmmError
 from jaxmm.inputs.policy import guard
 from jaxmm.openai_api import Call, error_body, parse_body
+from jaxmm.openai_api.errors import shortened
 from jaxmm.openai_api.parsing import MAX_N
-from jaxmm.request import Pooling, Request, Result, SamplingParams
+from jaxmm.request import BASE, Pooling, Request, Result, SamplingParams
 
 if TYPE_CHECKING:
     from jaxmm.engine import Engine
 
-BASE = "base"
 Task = tuple[Request, SamplingParams | Pooling | None]
 Status = Literal["ok", "cut_off", "failed"]
 # JSON allows these bare, but str.splitlines would end the line at them.
@@ -139,10 +139,10 @@ class Worker:
                     row,
                     status,
                     body,
-                    {"code": body["error"]["code"] or body["error"]["type"], "message": _short(message)},
+                    {"code": body["error"]["code"] or body["error"]["type"], "message": shortened(message)},
                 )
             else:
-                content = {"id": row.id, **row.kept, "error": _short(message)}
+                content = {"id": row.id, **row.kept, "error": shortened(message)}
             return Answer(running.number, _encode(content), "failed")
         adapter = results[0].adapter or BASE
         if running.call:
@@ -219,11 +219,6 @@ def _openai_row(row: Row, status: int, body: dict[str, Any], error: dict[str, An
     name = row.digest()
     response = {"status_code": status, "request_id": f"req_{name}", "body": body}
     return {"id": f"batch_req_{name}", "custom_id": row.id, "response": response, "error": error}
-
-
-def _short(message: str) -> str:
-    """A message may quote a value of any size."""
-    return message if len(message) <= 1000 else f"{message[:500]} ... {message[-500:]}"
 
 
 def _encode(content: dict[str, Any]) -> bytes:

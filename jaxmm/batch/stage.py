@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxmm.batch.options import CONTENT_FIELDS, NO_CONTENT, ROW_FIELDS, JobOptions
-from jaxmm.batch.rows import BASE, task_of
+from jaxmm.batch.rows import task_of
 from jaxmm.errors import InputError, JaxmmError
 from jaxmm.inputs.policy import guard
-from jaxmm.request import Result, SamplingParams
+from jaxmm.request import BASE, Result, SamplingParams
 
 
 class EngineStage:

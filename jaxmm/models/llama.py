@@ -1,6 +1,7 @@
 """Llama, and models that use its architecture, such as SmolLM2. Other decoders are read as changes to it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -107,9 +108,14 @@ def decoder_names(prefix: str, layer: dict[str, Any] = LAYER_NAMES) -> dict[str,
     }
 
 
-def _build(config: dict[str, Any]) -> Model:
-    settings = Settings(config)
-    return Model(Decoder(decoder_config(settings)), tied_head=settings.flag("tie_word_embeddings", False))
+def text_family(read_config: Callable[[Settings], DecoderConfig]) -> Family:
+    """A family whose tensors have Llama's names."""
+
+    def build(config: dict[str, Any]) -> Model:
+        settings = Settings(config)
+        return Model(Decoder(read_config(settings)), tied_head=settings.flag("tie_word_embeddings", False))
+
+    return Family(build=build, names=decoder_names("model"), spellings=HEADLESS_SPELLINGS)
 
 
-FAMILY = Family(build=_build, names=decoder_names("model"), spellings=HEADLESS_SPELLINGS)
+FAMILY = text_family(decoder_config)

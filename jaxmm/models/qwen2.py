@@ -1,12 +1,9 @@
 """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
 
 import dataclasses
-from typing import Any
 
 from jaxmm.layers.config import DecoderConfig
-from jaxmm.layers.decoder import Decoder
 from jaxmm.models import llama
-from jaxmm.models.family import Family, Model
 from jaxmm.models.settings import Settings
 
 
@@ -25,9 +22,4 @@ def decoder_config(settings: Settings) -> DecoderConfig:
     return dataclasses.replace(config, qkv_bias=True, windows=windows)
 
 
-def _build(config: dict[str, Any]) -> Model:
-    settings = Settings(config)
-    return Model(Decoder(decoder_config(settings)), tied_head=settings.flag("tie_word_embeddings", False))
-
-
-FAMILY = Family(build=_build, names=llama.decoder_names("model"), spellings=llama.HEADLESS_SPELLINGS)
+FAMILY = llama.text_family(decoder_config)

@@ -87,11 +87,6 @@ class BaseWeights(NameMap):
         return self.tensors.read(self.stored[name])
 
 
-def check_checkpoint(checkpoint: Checkpoint) -> dict[str, str]:
-    """Check names and shapes against the config. Returns each expected tensor's name as it is stored."""
-    return BaseWeights(checkpoint).stored
-
-
 def _listed(names: Iterable[str]) -> str:
     first, *others = sorted(names)
     return first + (f" and {len(others)} more" if others else "")

@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from jaxmm.openai_api.logprobs import Offsets, Score, TokenNames, chat_logprobs, completion_logprobs
-from jaxmm.request import Request, Result
+from jaxmm.request import BASE, Request, Result
 
 Json = dict[str, Any]
 
@@ -39,7 +39,7 @@ class Call:
         raise NotImplementedError
 
     def _model_name(self, results: list[Result]) -> str:
-        return self.model or results[0].adapter or "base"
+        return self.model or results[0].adapter or BASE
 
 
 @dataclass

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxmm.errors import AdapterError, InputError, JaxmmError
 
-MAX_MESSAGE_LENGTH = 1000  # a message may quote a value of any size
+MAX_MESSAGE_LENGTH = 1000
 
 
 class ApiError(InputError):
@@ -17,6 +17,12 @@ class ApiError(InputError):
         self.status, self.code, self.param = status, code, param
 
 
+def shortened(message: str) -> str:
+    """A message may quote a value of any size."""
+    half = MAX_MESSAGE_LENGTH // 2
+    return message if len(message) <= MAX_MESSAGE_LENGTH else f"{message[:half]} ... {message[-half:]}"
+
+
 def error_body(error: BaseException) -> tuple[int, dict[str, Any]]:
     """The HTTP status and the body. An unexpected error's own words are for the log, not for the client."""
     status, code, param = 400 if isinstance(error, InputError | AdapterError) else 500, None, None
@@ -25,7 +31,5 @@ def error_body(error: BaseException) -> tuple[int, dict[str, Any]]:
         status, code, param = error.status, error.code, error.param
     elif isinstance(error, RecursionError):
         status, message = 400, "The body is nested too deeply."
-    if len(message) > MAX_MESSAGE_LENGTH:
-        message = f"{message[: MAX_MESSAGE_LENGTH // 2]} ... {message[-MAX_MESSAGE_LENGTH // 2 :]}"
     kind = "server_error" if status >= 500 else "invalid_request_error"
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    return status, {"error": {"message": shortened(message), "type": kind, "param": param, "code": code}}

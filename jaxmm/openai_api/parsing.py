@@ -8,7 +8,7 @@ from typing import Any
 from jaxmm.inputs.messages import parse_messages
 from jaxmm.openai_api.calls import Call, ChatCall, CompletionCall, EmbeddingCall
 from jaxmm.openai_api.errors import ApiError
-from jaxmm.request import MAX_LOGPROBS, Pooling, Request, SamplingParams
+from jaxmm.request import BASE, MAX_LOGPROBS, Pooling, Request, SamplingParams
 
 MAX_N, MAX_SEQUENCES = 128, 2048  # OpenAI's limits on n, and on the inputs of one call
 MAX_STOPS = 256  # each is tried at every token, while the whole batch waits
@@ -105,7 +105,7 @@ def parse_body(url: str, body: Any, *, base_names: Collection[str]) -> Call:
         raise ApiError(f"The url must be one of {', '.join(URLS)}, not {reprlib.repr(url)}.", status=404)
     fields = Fields(body)
     model = fields.take("model", str)
-    call = _PARSERS[url](fields, "base" if model in base_names else model)
+    call = _PARSERS[url](fields, BASE if model in base_names else model)
     call.model = model
     for name in IGNORED_FIELDS:
         fields.take(name)

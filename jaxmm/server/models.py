@@ -8,7 +8,7 @@ from jaxmm.engine import Engine
 from jaxmm.errors import InputError
 from jaxmm.openai_api import ApiError
 from jaxmm.openai_api.parsing import Fields
-from jaxmm.registry import BASE
+from jaxmm.request import BASE
 
 
 class Models:

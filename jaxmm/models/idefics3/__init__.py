@@ -66,9 +66,8 @@ FAMILY = Family(
         "tower.connector": ("model.connector.modality_projection.proj",),
     },
     spellings={
-        **{
-            name: f"model.{name}" for name in ("text_model.", "vision_model.", "connector.")
-        },  # saved headless
+        # As saved without the head.
+        **{name: f"model.{name}" for name in ("text_model.", "vision_model.", "connector.")},
         "model.layers.": "model.text_model.layers.",  # trained on the language model alone
         "layers.": "model.text_model.layers.",
     },

@@ -63,9 +63,8 @@ class Idefics3Images(ImageProcessor):
         stored = np.stack([np.asarray(crop).transpose(2, 0, 1) for crop in crops])
         return ProcessedImage(
             image_settings.look_up(stored, self._pixel_table),
-            content_key(
-                stored, self._pixel_table
-            ),  # They decide the pixels, and are a quarter of their size.
+            # These decide the pixels, and are a quarter of their size.
+            content_key(stored, self._pixel_table),
             len(crops) * self._features_per_crop,
             self._text(rows, columns),
         )

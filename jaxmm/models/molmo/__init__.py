@@ -111,8 +111,7 @@ FAMILY = Family(
         "tower.gate_up": (f"{_PROJECTOR}.w1", f"{_PROJECTOR}.w3"),
         "tower.down": (f"{_PROJECTOR}.w2",),
     },
-    spellings={
-        name: f"model.{name}" for name in ("transformer.", "vision_backbone.")
-    },  # trained on the inner model
+    # As trained on the inner model.
+    spellings={name: f"model.{name}" for name in ("transformer.", "vision_backbone.")},
     make_image_processor=MolmoImages,
 )
