@@ -40,17 +40,19 @@ def reference_suite() -> Suite:
     return Suite(Environment("reference", extras="dev", from_pip=[TORCH]), "not kernels", is_reference=True)
 
 
-def kernel_suites(python: str) -> list[Suite]:
+def kernel_suites(python: str, *, thorough: bool) -> list[Suite]:
     jax, tools = ["jax"], ["pytest", "hypothesis"]
     if sys.platform == "linux":  # these compile the kernels for a GPU without one being present
         jax += ["jax-cuda13-plugin"]
         tools += ["nvidia-cuda-nvcc", "nvidia-cuda-nvdisasm"]
     oldest = [f"{package}=={OLDEST_KERNEL_JAX}" for package in jax]
-    environments = [
-        Environment("jax-oldest", python, requirements=[*tools, *oldest]),
-        Environment("jax-newest", python, requirements=[*tools, *jax], upgrade=True),
+    without_torch = "not reference and not real_weights"
+    # The other suites run the XLA path under both an older and a newer JAX than jax-oldest's.
+    on_oldest = without_torch if thorough else f"kernels and {without_torch}"
+    return [
+        Suite(Environment("jax-oldest", python, requirements=[*tools, *oldest]), on_oldest),
+        Suite(Environment("jax-newest", python, requirements=[*tools, *jax], upgrade=True), without_torch),
     ]
-    return [Suite(environment, "not reference and not real_weights") for environment in environments]
 
 
 class Runner:
@@ -130,7 +132,7 @@ def main() -> int:
     wanted = options.only or SUITE_NAMES
 
     python = find_python(KERNEL_PYTHON)
-    available = [reference_suite(), *(kernel_suites(python) if python else [])]
+    available = [reference_suite(), *(kernel_suites(python, thorough=options.thorough) if python else [])]
     suites = [suite for suite in available if suite.environment.name in wanted]
     runner = Runner(pytest_arguments, thorough=options.thorough)
     if skipped := sorted(set(wanted) - {suite.environment.name for suite in suites}):
