@@ -22,6 +22,7 @@ pytestmark = [pytest.mark.reference, pytest.mark.real_weights]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARAMS = SamplingParams(max_tokens=8, logprobs=5)
+UNSPLIT = {"do_image_splitting": False}
 OPTIONS = {
     "dtype": "float32",
     "max_model_len": 1024,
@@ -70,9 +71,10 @@ def smolvlm_reference(smolvlm_adapters):
     return Reference(SMOLVLM, smolvlm_adapters)
 
 
-def test_smolvlm_mixed_batch_and_its_converted_checkpoint(smolvlm_adapters, smolvlm_reference, tmp_path):
+@pytest.fixture(scope="module")
+def mixed_requests():
     cat, astronaut = Image.fromarray(skimage.data.chelsea()), Image.fromarray(skimage.data.astronaut())
-    requests = [
+    return [
         Request("What animal is this?", images=[cat]),
         Request("What animal is this?", images=[cat], adapter="tower"),
         Request("Name three colours."),
@@ -81,18 +83,28 @@ def test_smolvlm_mixed_batch_and_its_converted_checkpoint(smolvlm_adapters, smol
         Request("Who is this?", images=[astronaut], adapter="all"),
         Request("Name three colours.", adapter="all"),
     ]
-    settings = {"do_image_splitting": False}
-    options = {**OPTIONS, "adapters": smolvlm_adapters, "mm_processor_kwargs": settings}
-    with Engine(SMOLVLM, **options) as engine:
-        results = engine.generate(requests, PARAMS)
-    smolvlm_reference.check(requests, results, **settings)
+
+
+def answers(model, adapters, requests):
+    with Engine(model, adapters=adapters, mm_processor_kwargs=UNSPLIT, **OPTIONS) as engine:
+        return engine.generate(requests, PARAMS)
+
+
+def test_smolvlm_mixed_batch(smolvlm_adapters, smolvlm_reference, mixed_requests):
+    results = answers(SMOLVLM, smolvlm_adapters, mixed_requests)
+    smolvlm_reference.check(mixed_requests, results, **UNSPLIT)
     assert "cat" in results[0].text.lower()
 
+
+@pytest.mark.thorough
+def test_converted_smolvlm_gives_the_same_bits(smolvlm_adapters, mixed_requests, tmp_path):
     command = [sys.executable, "-c", "from convert.cli import main; main()", SMOLVLM, tmp_path / "converted"]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
-    with Engine(tmp_path / "converted", **options) as engine:
-        converted = engine.generate(requests, PARAMS)
-    assert [(r.text, r.top_logprobs) for r in converted] == [(r.text, r.top_logprobs) for r in results]
+    original, converted = (
+        [(result.text, result.top_logprobs) for result in answers(model, smolvlm_adapters, mixed_requests)]
+        for model in (SMOLVLM, tmp_path / "converted")
+    )
+    assert converted == original
 
 
 def test_smolvlm_with_a_split_picture(smolvlm_adapters, smolvlm_reference):
