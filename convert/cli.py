@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from jaxmm.console import run_command
+from jaxmm.cli.console import run_command
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

@@ -15,7 +15,7 @@ from convert import safetensors_writer
 from convert.casting import CastTensors
 from convert.destination import check_destination, staged
 from convert.merge import MergedTensors
-from convert.settings import (
+from convert.small_files import (
     VOCABULARY_FILES,
     SettingsFiles,
     as_json,
@@ -40,8 +40,6 @@ from jaxmm.models.weights import BaseWeights
 
 logger = logging.getLogger("jaxmm.convert")
 
-Source = str | Path
-
 
 class _Contents(NamedTuple):
     settings: SettingsFiles
@@ -53,10 +51,10 @@ class _Contents(NamedTuple):
 
 
 def convert_model(
-    source: Source,
+    source: str | Path,
     dest: Path,
     *,
-    merge: Source | None = None,
+    merge: str | Path | None = None,
     format: Literal["orbax", "hf"] = "orbax",
     dtype: str | None = None,
     revision: str | None = None,
@@ -92,7 +90,7 @@ def convert_model(
     return reopen(dest)
 
 
-def _locate_outside(dest: Path, source: Source, revision: str | None) -> Path:
+def _locate_outside(dest: Path, source: str | Path, revision: str | None) -> Path:
     folder = locate(source, revision=revision)
     if any(dest.exists() and dest.samefile(path) for path in (folder, *folder.resolve().parents)):
         raise CheckpointError(f"{dest} holds the source, which is never replaced. Choose another folder.")
@@ -116,7 +114,9 @@ def _adapter(folder: Path) -> _Contents:
     return _Contents(read_settings(folder, (*files.SETTINGS_FILES, files.ADAPTER_CONFIG)), tensors)
 
 
-def _merged(source: Source, folder: Path, merge: Source, adapter: Path, dtype: np.dtype | None) -> _Contents:
+def _merged(
+    source: str | Path, folder: Path, merge: str | Path, adapter: Path, dtype: np.dtype | None
+) -> _Contents:
     if is_adapter(folder):
         base = read_adapter_config(folder).get("base_model_name_or_path") or "MODEL"
         command = f"jaxmm-convert {shlex.quote(str(base))} DEST --merge ADAPTER"
@@ -166,7 +166,7 @@ def _write(folder: Path, contents: _Contents, format: str, on_progress: Callable
 
     advance(0)
     if format == "orbax":
-        from convert.weights import write_weights  # Orbax takes seconds to import.
+        from convert.orbax_writer import write_weights  # Orbax takes seconds to import.
 
         records = write_weights(folder / files.ORBAX_FOLDER, tensors, advance)
         write_manifest(

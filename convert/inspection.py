@@ -24,12 +24,12 @@ from jaxmm.checkpoints import (
     read_adapter_config,
 )
 from jaxmm.checkpoints.converted import is_converted
+from jaxmm.engine.registry import Registry, base_builder
 from jaxmm.errors import AdapterError, CheckpointError
 from jaxmm.inputs import files as input_files
 from jaxmm.inputs.builtin_templates import template_for_name
 from jaxmm.models.family import EMBEDDING, HEAD, in_tower
 from jaxmm.models.weights import BaseWeights
-from jaxmm.registry import Registry, base_builder
 from jaxmm.runtime.memory import MIN_PLANNED_RANK
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxmm.errors import AdapterError, CheckpointError, InputError, JaxmmError
-from jaxmm.points import parse_points
+from jaxmm.outputs.points import parse_points
 from jaxmm.request import Request, Result, SamplingParams
 
 if TYPE_CHECKING:

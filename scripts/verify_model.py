@@ -24,7 +24,7 @@ from jaxmm.adapters.peft_reader import is_adapter
 from jaxmm.checkpoints import files, locate, read_adapter_config, read_json
 from jaxmm.checkpoints.converted import is_converted
 from jaxmm.inputs.builtin_templates import template_for_name
-from jaxmm.inputs.images import load_image
+from jaxmm.inputs.media.images import load_image
 
 LOGPROB_TOLERANCE = 2e-3
 VISIBLE = 10 * LOGPROB_TOLERANCE

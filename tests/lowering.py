@@ -7,10 +7,10 @@ import numpy as np
 from jaxmm.adapters.banks import BankLayout
 from jaxmm.models.family import HEAD, in_tower, linears, modules
 from jaxmm.runtime.packing import pack_decoder, pack_head
+from jaxmm.runtime.parameters import flatten
 from jaxmm.runtime.programs import Call, lower
 from jaxmm.runtime.sharding import Sharding, one_share, split_axis
 from jaxmm.runtime.step import SamplerState, run_decoder, run_head
-from jaxmm.runtime.weights import flatten
 
 
 def lower_step(model, *, kernels, tokens, pages, rank, devices, dora=False, dtype=jnp.bfloat16):

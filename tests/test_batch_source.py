@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jaxmm import InputError
 from jaxmm.batch import text
 from jaxmm.batch.options import JobOptions
-from jaxmm.batch.source import Source
+from jaxmm.batch.source import RowReader
 
 ROWS = [
     {"id": "a", "prompt": 'Café, "ok"; [x]\n{y}', "image": "bilder/é.png", "max_tokens": 3},
@@ -32,7 +32,7 @@ def table(delimiter=",", columns=COLUMNS):
 def read(tmp_path):
     def read(name, content, **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return list(Source(tmp_path / name, JobOptions(**options)))
+        return list(RowReader(tmp_path / name, JobOptions(**options)))
 
     return read
 
@@ -148,7 +148,7 @@ def test_a_folder_gives_its_pictures_in_order(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
-    assert [row.id for row in Source(tmp_path, JobOptions(prompt="x"))] == ["a.png", "b/é.JPG", "c.heic"]
+    assert [row.id for row in RowReader(tmp_path, JobOptions(prompt="x"))] == ["a.png", "b/é.JPG", "c.heic"]
 
 
 _TEXT = st.text('ab"\\[]{}, \n', max_size=5)

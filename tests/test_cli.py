@@ -17,7 +17,7 @@ from random_models import write_adapter, write_llama
 from safetensors.numpy import load_file, save_file
 
 from jaxmm import Engine, Request, Result, SamplingParams, cli
-from jaxmm.flags import EngineFlags, SamplingFlags
+from jaxmm.cli.flags import EngineFlags, SamplingFlags
 
 pytestmark = pytest.mark.once
 
@@ -134,7 +134,7 @@ def test_batch_takes_its_flags_and_reports_failed_rows(
 
 def test_answers_are_not_markup(capsys):
     text = "[bold]a[/red] :smile: " + "word " * 40 + "end"
-    cli._print_labelled([Result(adapter="[red]", samples=[Result(text=text), Result(text="b")])])
+    cli.commands._print_labelled([Result(adapter="[red]", samples=[Result(text=text), Result(text="b")])])
     assert capsys.readouterr().out == f"[[red] 1]\n{text}\n\n[[red] 2]\nb\n"
 
 

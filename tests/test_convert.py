@@ -20,7 +20,7 @@ from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 import jaxmm
-from convert import weights
+from convert import orbax_writer
 from convert.cli import app
 from convert.conversion import convert_model
 from jaxmm.checkpoints import Tensors, open_adapter_tensors, open_checkpoint
@@ -83,8 +83,8 @@ def assert_refused(source, dest, message, **options):
 
 
 def test_the_result_is_self_contained_and_orbax_reads_it(tiny_vlm, tmp_path, dest, monkeypatch):
-    monkeypatch.setattr(weights, "GROUP_BYTES", 1_000_000)  # Several saves, and several chunks a tensor.
-    monkeypatch.setattr(weights, "CHUNK_BYTES", 100_000)
+    monkeypatch.setattr(orbax_writer, "GROUP_BYTES", 1_000_000)  # Several saves, and several chunks a tensor.
+    monkeypatch.setattr(orbax_writer, "CHUNK_BYTES", 100_000)
     snapshot = shutil.copytree(tiny_vlm, tmp_path / "snapshot", copy_function=os.symlink)
     (snapshot / "modeling.py").touch()
     (snapshot / "additional_chat_templates").mkdir()
@@ -158,10 +158,10 @@ def test_tensors_leave_memory_once_they_are_written(dest, monkeypatch):
             return array
 
     alive, alive_counts = weakref.WeakValueDictionary(), []
-    monkeypatch.setattr(weights, "GROUP_BYTES", 800)
+    monkeypatch.setattr(orbax_writer, "GROUP_BYTES", 800)
     gc.disable()  # A rare collection must not be what frees them.
     try:
-        weights.write_weights(dest, Watched(), lambda *_: None)
+        orbax_writer.write_weights(dest, Watched(), lambda *_: None)
     finally:
         gc.enable()
     assert alive_counts == [1, 2] * 3

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from small_tokenizers import KINDS, make_tokenizer
 
-from jaxmm.detokenizer import Detokenizer
+from jaxmm.outputs.detokenizer import Detokenizer
 from jaxmm.request import SamplingParams
 
 tokenizer_of = functools.cache(make_tokenizer)

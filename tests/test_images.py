@@ -17,9 +17,9 @@ from PIL import Image
 
 from jaxmm import Request
 from jaxmm.errors import CheckpointError, InputError
-from jaxmm.inputs import download
-from jaxmm.inputs.images import load_image
-from jaxmm.inputs.policy import GuardedImage, ImagePolicy, guard
+from jaxmm.inputs.media import download
+from jaxmm.inputs.media.images import load_image
+from jaxmm.inputs.media.policy import GuardedImage, ImagePolicy, guard
 from jaxmm.models.idefics3.images import Idefics3Images
 
 

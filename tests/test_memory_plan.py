@@ -9,8 +9,8 @@ from random_models import write_adapter
 from jaxmm import AdapterError, Engine, InputError
 from jaxmm.adapters.adapter import Needs
 from jaxmm.adapters.banks import BankLayout
+from jaxmm.engine.options import Options
 from jaxmm.models import family_of
-from jaxmm.options import Options
 from jaxmm.runtime.memory import adapter_bytes, free_bytes, plan_memory
 
 GIB = 2**30
@@ -83,7 +83,7 @@ def test_utilization_is_a_share_of_the_whole_card(monkeypatch):
 
 
 def test_an_adapter_that_outgrows_the_memory_for_banks_is_refused(tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxmm.startup.free_bytes", lambda *_: 32 * 2**20)
+    monkeypatch.setattr("jaxmm.engine.loading.free_bytes", lambda *_: 32 * 2**20)
     large = write_adapter(tmp_path / "large", tiny_llama, rank=64)
     with Engine(tiny_llama) as engine:
         with pytest.raises(AdapterError, match="max_lora_rank=64"):

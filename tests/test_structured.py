@@ -7,7 +7,7 @@ import pytest
 from small_tokenizers import make_tokenizer
 
 from jaxmm import InputError
-from jaxmm.structured import make_constraint
+from jaxmm.outputs.grammar import make_constraint
 
 pytest.importorskip("llguidance")
 jsonschema = pytest.importorskip("jsonschema")

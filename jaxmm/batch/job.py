@@ -17,9 +17,9 @@ from rich.console import Console
 from jaxmm.batch.ledger import Ledger, replacing
 from jaxmm.batch.options import JobOptions
 from jaxmm.batch.rows import Answer, Names, Worker
-from jaxmm.batch.source import Row, Source
+from jaxmm.batch.source import Row, RowReader
 from jaxmm.errors import InputError, JaxmmError
-from jaxmm.inputs.policy import ImagePolicy
+from jaxmm.inputs.media.policy import ImagePolicy
 from jaxmm.request import BASE, SamplingParams
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def open_job(
     input: PathLike, output: PathLike, options: JobOptions, *, retry_failed: bool, overwrite: bool
 ) -> Iterator["Job"]:
     """Makes every check that needs no model, and holds the output."""
-    source, path = Source(input, options), Path(os.path.realpath(os.path.expanduser(output)))
+    source, path = RowReader(input, options), Path(os.path.realpath(os.path.expanduser(output)))
     matrix = path if path.suffix.lower() == ".npy" else None
     lines = path.with_name(path.name + ".jsonl") if matrix else path
     if matrix and not options.embed:
@@ -136,7 +136,7 @@ def open_job(
 
 
 class Job:
-    def __init__(self, source: Source, ledger: Ledger, options: JobOptions, matrix: Path | None) -> None:
+    def __init__(self, source: RowReader, ledger: Ledger, options: JobOptions, matrix: Path | None) -> None:
         self.source, self._ledger, self._options, self._matrix = source, ledger, options, matrix
         self._named: set[str | None] = set()
         self._pictured: list[Row] = []  # the first few, since a picture may be broken

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxmm.errors import InputError
-from jaxmm.inputs.policy import ImagePolicy, check_count
+from jaxmm.inputs.media.policy import ImagePolicy, check_count
 from jaxmm.request import Pooling, SamplingParams
 
 CONTENT_FIELDS = ("prompt", "messages", "image", "images")

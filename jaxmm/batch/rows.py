@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from jaxmm.batch.options import SAMPLING_FIELDS, SCORE_FIELDS, JobOptions
 from jaxmm.batch.source import Row
 from jaxmm.errors import InputError, JaxmmError
-from jaxmm.inputs.policy import guard
+from jaxmm.inputs.media.policy import guard
 from jaxmm.openai_api import Call, error_body, parse_body
 from jaxmm.openai_api.errors import shortened
 from jaxmm.openai_api.parsing import MAX_N

@@ -52,7 +52,7 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:24]
 
 
-class Source:
+class RowReader:
     """Iterable many times. A fault that hides where rows begin raises InputError; others cost one row."""
 
     def __init__(self, path: str | os.PathLike[str], options: JobOptions) -> None:

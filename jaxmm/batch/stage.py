@@ -9,7 +9,7 @@ import numpy as np
 from jaxmm.batch.options import CONTENT_FIELDS, NO_CONTENT, ROW_FIELDS, JobOptions
 from jaxmm.batch.rows import task_of
 from jaxmm.errors import InputError, JaxmmError
-from jaxmm.inputs.policy import guard
+from jaxmm.inputs.media.policy import guard
 from jaxmm.request import BASE, Result, SamplingParams
 
 

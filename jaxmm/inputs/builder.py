@@ -18,7 +18,7 @@ from jaxmm.errors import AdapterError, CheckpointError, InputError, JaxmmError
 from jaxmm.inputs import files
 from jaxmm.inputs.builtin_templates import template_for_name
 from jaxmm.inputs.encoder import Encoder, Mask
-from jaxmm.inputs.images import load_image
+from jaxmm.inputs.media.images import load_image
 from jaxmm.inputs.messages import Message, all_text, parse_messages, user_turn
 from jaxmm.inputs.prompt import ImageProcessor, ImageSpan, ProcessedImage, Prompt
 from jaxmm.inputs.template import ChatTemplate

@@ -3,8 +3,8 @@
 from typing import Any
 
 from jaxmm.models import gemma2, idefics3, llama, minicpm3, molmo, qwen2, qwen2_5_vl, qwen2_vl
+from jaxmm.models.config_section import Settings
 from jaxmm.models.family import Family
-from jaxmm.models.settings import Settings
 
 FAMILIES = {
     "llama": llama.FAMILY,

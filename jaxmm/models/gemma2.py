@@ -6,8 +6,8 @@ from typing import Any
 from jaxmm.layers.basic import ACTIVATIONS
 from jaxmm.layers.decoder import Decoder
 from jaxmm.models import llama
+from jaxmm.models.config_section import Settings
 from jaxmm.models.family import Family, Model
-from jaxmm.models.settings import Settings
 
 _DEFAULTS = {
     "vocab_size": 256000,

@@ -10,8 +10,8 @@ from jaxmm.layers.basic import ACTIVATIONS
 from jaxmm.layers.config import DecoderConfig
 from jaxmm.layers.decoder import Decoder
 from jaxmm.layers.rotary import llama3_frequencies, plain_frequencies
+from jaxmm.models.config_section import Settings
 from jaxmm.models.family import Family, Model, layer_names
-from jaxmm.models.settings import Settings
 
 HEADLESS_SPELLINGS = {name: f"model.{name}" for name in ("layers.", "embed_tokens.", "norm.")}
 ROPE_TYPES = ("default", "linear", "llama3", "longrope")

@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxmm.layers.config import DecoderConfig
 from jaxmm.models import llama
-from jaxmm.models.settings import Settings
+from jaxmm.models.config_section import Settings
 
 
 def decoder_config(settings: Settings) -> DecoderConfig:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from jaxmm.detokenizer import Detokenizer, spelling
+from jaxmm.outputs.detokenizer import Detokenizer, spelling
 from jaxmm.request import SamplingParams
 
 # A token, its log-probability, and the likeliest tokens with theirs. A prompt's first token has neither.

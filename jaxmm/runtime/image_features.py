@@ -6,10 +6,10 @@ import numpy as np
 
 from jaxmm.inputs.prompt import ProcessedImage
 from jaxmm.models.tower import Tower, TowerInputs
+from jaxmm.runtime.parameters import Flat
 from jaxmm.runtime.programs import Call, Programs
 from jaxmm.runtime.slots import AdapterSlots
 from jaxmm.runtime.step import run_tower
-from jaxmm.runtime.weights import Flat
 from jaxmm.scheduling.sequence import NO_SLOT, Sequence
 
 CACHE_BYTES = 512 * 2**20

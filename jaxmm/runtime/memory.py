@@ -12,9 +12,9 @@ import psutil
 
 from jaxmm.adapters.adapter import Needs
 from jaxmm.adapters.banks import BankLayout, padded_rank
+from jaxmm.engine.options import Options
 from jaxmm.errors import InputError
 from jaxmm.models.family import Model, linears, modules
-from jaxmm.options import Options
 from jaxmm.runtime.device import memory_share
 from jaxmm.scheduling.sequence import PAGE_SIZE, pages_for
 

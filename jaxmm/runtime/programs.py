@@ -16,9 +16,9 @@ from jaxmm.adapters.banks import Banks
 from jaxmm.layers.basic import AXIS
 from jaxmm.models.family import modules
 from jaxmm.runtime.kernels import KernelChoice, Kernels
+from jaxmm.runtime.parameters import Flat
 from jaxmm.runtime.sharding import Sharding
 from jaxmm.runtime.step import run_tower
-from jaxmm.runtime.weights import Flat
 
 logger = logging.getLogger(__name__)
 

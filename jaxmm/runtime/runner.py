@@ -14,13 +14,13 @@ from jaxmm.runtime.image_features import ImageFeatures
 from jaxmm.runtime.kernels import KernelChoice
 from jaxmm.runtime.memory import MemoryPlan
 from jaxmm.runtime.packing import buckets, pack_decoder
+from jaxmm.runtime.parameters import flatten, load_weights
 from jaxmm.runtime.programs import Call, Programs
 from jaxmm.runtime.sampler import Sampler, TokenScore, token_scores
 from jaxmm.runtime.sampling import Scores
 from jaxmm.runtime.sharding import Sharding
 from jaxmm.runtime.slots import AdapterSlots
 from jaxmm.runtime.step import run_decoder
-from jaxmm.runtime.weights import flatten, load_weights
 from jaxmm.scheduling.sequence import PAGE_SIZE, Chunk, feature_rows, pages_for
 
 KV_HEADS_AXIS = 2

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from jaxmm.runtime.packing import buckets, history_row, pack_head
+from jaxmm.runtime.parameters import Flat
 from jaxmm.runtime.programs import Call, Programs
 from jaxmm.runtime.sampling import SamplingBatch, Scores
 from jaxmm.runtime.sharding import Sharding
 from jaxmm.runtime.slots import AdapterSlots, write_row
 from jaxmm.runtime.step import HeadBatch, SamplerState, run_head, score_prompt
-from jaxmm.runtime.weights import Flat
 from jaxmm.scheduling.sequence import NO_SLOT, Chunk, Sequence
 
 SCORED_ROWS = 64

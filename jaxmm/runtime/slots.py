@@ -16,8 +16,8 @@ from jaxmm.layers.decoder import Head
 from jaxmm.models.family import HEAD, Model, in_tower, modules
 from jaxmm.runtime.kernels import KernelChoice
 from jaxmm.runtime.memory import STAGED_ADAPTERS, MemoryPlan, adapter_bytes
+from jaxmm.runtime.parameters import Flat, Key, flatten
 from jaxmm.runtime.sharding import Sharding, split_axis
-from jaxmm.runtime.weights import Flat, Key, flatten
 
 ROOTS = {"head": HEAD, "tower": "tower", "decoder": "decoder"}  # the module that each program runs
 

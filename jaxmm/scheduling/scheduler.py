@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from jaxmm.scheduling.leases import Leases
+from jaxmm.scheduling.pool import Pool
 from jaxmm.scheduling.sequence import NO_SEAT, NO_SLOT, PAGE_SIZE, Chunk, Sequence, pages_for
 
 LOOKAHEAD = 256
@@ -25,9 +25,9 @@ class Scheduler:
         max_num_batched_tokens: int,
         prefix_caching: bool,
     ) -> None:
-        self.pages = Leases(num_pages)
-        self.slots = Leases(max_loras)
-        self.seats = Leases(max_num_seqs)
+        self.pages = Pool(num_pages)
+        self.slots = Pool(max_loras)
+        self.seats = Pool(max_num_seqs)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # in order of admission
         self.preemptions = 0

@@ -12,13 +12,13 @@ from starlette.types import Receive, Scope, Send
 from tokenizers import Tokenizer
 
 from jaxmm.engine import Engine
+from jaxmm.engine.registry import Finder
 from jaxmm.errors import InputError
-from jaxmm.generation import Generation
+from jaxmm.inputs.media.policy import ImagePolicy, guard
 from jaxmm.inputs.messages import all_text
-from jaxmm.inputs.policy import ImagePolicy, guard
 from jaxmm.openai_api import ApiError, Call, parse_body
 from jaxmm.openai_api.calls import TextCall
-from jaxmm.registry import Finder
+from jaxmm.outputs.generation import Generation
 from jaxmm.server.batcher import Batcher, Job
 from jaxmm.server.gate import json_response, report
 from jaxmm.server.metrics import Metrics

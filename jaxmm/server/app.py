@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from jaxmm.engine import Engine
-from jaxmm.inputs.policy import ImagePolicy
+from jaxmm.inputs.media.policy import ImagePolicy
 from jaxmm.openai_api import URLS, ApiError, error_body
 from jaxmm.server.answers import Answers, read_json
 from jaxmm.server.batcher import Batcher

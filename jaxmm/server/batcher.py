@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any
 
 from jaxmm.engine import Engine
-from jaxmm.generation import Generation
 from jaxmm.openai_api.calls import Piece
+from jaxmm.outputs.generation import Generation
 from jaxmm.request import Result
 
 logger = logging.getLogger(__name__)

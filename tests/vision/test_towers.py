@@ -9,9 +9,9 @@ from random_models.qwen_vl import QWEN2_5_VL_3B, QWEN2_VL_2B, TINY_QWEN2_5_VL, T
 from vision.support import MOLMO_7B_D
 
 from jaxmm import Engine
+from jaxmm.engine.options import Options
 from jaxmm.layers.routing import UniformRouting
 from jaxmm.models import family_of
-from jaxmm.options import Options
 from jaxmm.runtime.memory import plan_memory
 
 CARD_BYTES = int(0.9 * 24e9)

@@ -18,7 +18,7 @@ from jaxmm import AdapterError, InputError, Request
 from jaxmm.inputs.builder import PromptBuilder
 from jaxmm.models.molmo.images import MolmoImages, fitted_size, tiling
 from jaxmm.models.qwen2_vl.images import Qwen2VLImages
-from jaxmm.points import draw_points, parse_points
+from jaxmm.outputs.points import draw_points, parse_points
 
 IMAGE = {"type": "image"}
 SQUARE, WIDE = picture(0, 56, 56), picture(1, 84, 56)  # 2x2 and 2x3 features

@@ -7,10 +7,10 @@ from jaxmm.layers.config import DecoderConfig
 from jaxmm.layers.decoder import Decoder
 from jaxmm.layers.rotary import plain_frequencies
 from jaxmm.layers.vit import ViTConfig
+from jaxmm.models.config_section import Settings
 from jaxmm.models.family import Family, Model, layer_names
 from jaxmm.models.molmo.images import MolmoImages
 from jaxmm.models.molmo.tower import FEATURE_BLOCKS, MolmoTower
-from jaxmm.models.settings import Settings
 
 
 def _decoder_config(settings: Settings) -> DecoderConfig:

@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any
 
 from jaxmm.models import qwen2_vl
+from jaxmm.models.config_section import Settings
 from jaxmm.models.family import Model, layer_names
 from jaxmm.models.qwen2_5_vl.images import Qwen25VLImages, window_side
 from jaxmm.models.qwen2_5_vl.tower import Qwen25VLTower
-from jaxmm.models.settings import Settings
 
 
 def _build(config: dict[str, Any]) -> Model:

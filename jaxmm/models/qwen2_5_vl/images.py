@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from jaxmm.inputs.prompt import ProcessedImage
+from jaxmm.models.config_section import Settings
 from jaxmm.models.qwen2_vl.images import Qwen2VLImages
-from jaxmm.models.settings import Settings
 
 
 def window_side(vision: Settings) -> int:

@@ -7,10 +7,10 @@ from jaxmm.layers.basic import ACTIVATIONS
 from jaxmm.layers.decoder import Decoder
 from jaxmm.layers.vit import ViTConfig
 from jaxmm.models import llama, qwen2
+from jaxmm.models.config_section import Settings
 from jaxmm.models.family import Family, Model, layer_names
 from jaxmm.models.qwen2_vl.images import Qwen2VLImages
 from jaxmm.models.qwen2_vl.tower import Qwen2VLTower
-from jaxmm.models.settings import Settings
 
 _TEXT_DEFAULTS = {
     "vocab_size": 152064,

@@ -10,7 +10,7 @@ from jaxmm.errors import InputError
 from jaxmm.inputs import image_settings
 from jaxmm.inputs.image_settings import CLIP_MEAN, CLIP_STD, Setting, fixed
 from jaxmm.inputs.prompt import ImageProcessor, ImageSpan, ProcessedImage, content_key
-from jaxmm.models.settings import Settings
+from jaxmm.models.config_section import Settings
 
 _MAX_ASPECT_RATIO = 200
 _MOST_PIXELS = 2**31

@@ -8,14 +8,14 @@ import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from jaxmm.engine.loading import start_service
+from jaxmm.engine.options import Options
+from jaxmm.engine.registry import Source
+from jaxmm.engine.service import RequestLike
 from jaxmm.errors import InputError, JaxmmError
-from jaxmm.generation import Generation
-from jaxmm.options import Options
-from jaxmm.registry import Source
+from jaxmm.outputs.generation import Generation
 from jaxmm.request import Pooling, Result, SamplingParams
 from jaxmm.scheduling.sequence import PAGE_SIZE
-from jaxmm.service import RequestLike
-from jaxmm.startup import start_service
 
 
 class Engine:

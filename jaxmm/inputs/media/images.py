@@ -13,8 +13,8 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from jaxmm.errors import InputError
-from jaxmm.inputs.download import download, read_data_url
-from jaxmm.inputs.policy import GuardedImage, ImagePolicy, has_scheme
+from jaxmm.inputs.media.download import download, read_data_url
+from jaxmm.inputs.media.policy import GuardedImage, ImagePolicy, has_scheme
 
 # Resampling needs memory in proportion to a side's length, even if the image is one pixel thin.
 MAX_SIDE = 100_000

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxmm.fingerprints import tensor_sample
+from jaxmm.checkpoints.fingerprints import tensor_sample
 from jaxmm.models.family import EMBEDDING, HEAD, Model, modules, parameters
 from jaxmm.models.weights import BaseWeights
 from jaxmm.runtime.sharding import Sharding

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from jaxmm.errors import JaxmmError
-from jaxmm.generation import Generation, Sample
+from jaxmm.outputs.generation import Generation, Sample
 from jaxmm.runtime.runner import Runner, StartedStep
 from jaxmm.scheduling.scheduler import Scheduler
 from jaxmm.scheduling.sequence import Chunk, Sequence

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxmm.checkpoints import Checkpoint, files, read_json
+from jaxmm.engine.registry import base_builder
 from jaxmm.inputs import files as input_files
 from jaxmm.inputs.builtin_templates import template_for_name
 from jaxmm.models.weights import NameMap
-from jaxmm.registry import base_builder
-from jaxmm.stop_tokens import adapter_stops, model_stops
+from jaxmm.outputs.stop_tokens import adapter_stops, model_stops
 
 # A file's name within the folder -> its contents.
 SettingsFiles = dict[str, bytes]

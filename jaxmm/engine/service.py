@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxmm.adapters.store import adapter_files, require_unchanged
-from jaxmm.core import Core
+from jaxmm.checkpoints.fingerprints import fingerprint
+from jaxmm.engine.loop import Core
+from jaxmm.engine.registry import Entry, Finder, Registry, all_needs
 from jaxmm.errors import AdapterError, InputError, JaxmmError
-from jaxmm.fingerprints import fingerprint
-from jaxmm.generation import Generation
 from jaxmm.inputs.prefetch import prefetch
-from jaxmm.registry import Entry, Finder, Registry, all_needs
+from jaxmm.outputs.generation import Generation
 from jaxmm.request import Pooling, Request, Result, SamplingParams
 from jaxmm.runtime.kernels import KernelChoice
 from jaxmm.runtime.memory import MemoryPlan

@@ -9,14 +9,14 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from jaxmm.adapters.adapter import Adapter
-from jaxmm.detokenizer import Detokenizer
 from jaxmm.errors import InputError, JaxmmError
 from jaxmm.inputs.prompt import Prompt
+from jaxmm.outputs.detokenizer import Detokenizer
+from jaxmm.outputs.grammar import make_constraint
 from jaxmm.request import Pooling, Result, SamplingParams
 from jaxmm.runtime.runner import StepOutputs
 from jaxmm.runtime.sampler import TokenScore
 from jaxmm.scheduling.sequence import Chunk, Sequence
-from jaxmm.structured import make_constraint
 
 NOT_FINITE = "The model's output is not finite: its weights or the adapter's overflow."
 

@@ -9,9 +9,9 @@ from typer import Argument, Exit, Option
 from jaxmm.batch.job import Workers, open_job
 from jaxmm.batch.options import JobOptions
 from jaxmm.batch.rows import Worker
+from jaxmm.cli.flags import EngineFlags, ImageFlags, SamplingFlags, with_flag_groups
 from jaxmm.errors import InputError
-from jaxmm.flags import EngineFlags, ImageFlags, SamplingFlags, with_flag_groups
-from jaxmm.inputs.policy import ImagePolicy
+from jaxmm.inputs.media.policy import ImagePolicy
 from jaxmm.request import SamplingParams
 
 FAILED_ROWS_STATUS = 3

@@ -11,11 +11,13 @@ from jaxmm.adapters.peft_config import PeftConfig
 from jaxmm.adapters.peft_reader import PeftReader, is_adapter
 from jaxmm.adapters.store import AdapterStore
 from jaxmm.checkpoints import Checkpoint, locate, open_checkpoint, read_adapter_config, unquantised_name
-from jaxmm.core import Core
+from jaxmm.engine.loop import Core
+from jaxmm.engine.options import Options
+from jaxmm.engine.registry import Registry, Source, all_needs, base_builder
+from jaxmm.engine.service import Service
 from jaxmm.errors import AdapterError, CheckpointError, InputError
 from jaxmm.inputs import files
-from jaxmm.options import Options
-from jaxmm.registry import Registry, Source, all_needs, base_builder
+from jaxmm.outputs.stop_tokens import model_stops
 from jaxmm.runtime.device import start_devices
 from jaxmm.runtime.kernels import KernelChoice
 from jaxmm.runtime.memory import free_bytes, plan_memory
@@ -23,8 +25,6 @@ from jaxmm.runtime.runner import Runner
 from jaxmm.runtime.sharding import Sharding, one_share
 from jaxmm.scheduling.scheduler import Scheduler
 from jaxmm.scheduling.sequence import PAGE_SIZE
-from jaxmm.service import Service
-from jaxmm.stop_tokens import model_stops
 
 logger = logging.getLogger("jaxmm")
 

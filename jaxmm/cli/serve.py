@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from jaxmm.cli.flags import EngineFlags, ImageFlags, with_flag_groups
 from jaxmm.errors import JaxmmError
-from jaxmm.flags import EngineFlags, ImageFlags, with_flag_groups
-from jaxmm.inputs.policy import ImagePolicy
+from jaxmm.inputs.media.policy import ImagePolicy
 from jaxmm.server.settings import ServerFlags, VllmFlags
 
 logger = logging.getLogger(__name__)

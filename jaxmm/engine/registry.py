@@ -13,8 +13,8 @@ from jaxmm.checkpoints import Checkpoint, locate
 from jaxmm.errors import AdapterError, CheckpointError, InputError
 from jaxmm.inputs.builder import PromptBuilder
 from jaxmm.models.weights import NameMap
+from jaxmm.outputs.stop_tokens import adapter_stops
 from jaxmm.request import BASE
-from jaxmm.stop_tokens import adapter_stops
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 
-class Leases:
+class Pool:
     """Places 0..size-1. A released place keeps its key until it is the least recently used and is taken."""
 
     def __init__(self, size: int) -> None:

@@ -11,13 +11,13 @@ from typing import Annotated
 import typer
 from PIL import Image
 
-from jaxmm.batch.command import batch
-from jaxmm.console import run_command
+from jaxmm.cli.batch import batch
+from jaxmm.cli.console import run_command
+from jaxmm.cli.flags import UNNAMED_ADAPTER, EngineFlags, SamplingFlags, with_flag_groups
+from jaxmm.cli.serve import ServeCommand, serve
 from jaxmm.errors import InputError
-from jaxmm.flags import UNNAMED_ADAPTER, EngineFlags, SamplingFlags, with_flag_groups
-from jaxmm.points import draw_points, parse_points
+from jaxmm.outputs.points import draw_points, parse_points
 from jaxmm.request import BASE, Request, Result, SamplingParams
-from jaxmm.server.command import ServeCommand, serve
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def generate(
         _check_drawing(draw, image or [], several_answers=compare or params.n > 1)
 
     from jaxmm.engine import Engine
-    from jaxmm.inputs.images import load_image
+    from jaxmm.inputs.media.images import load_image
 
     images = [load_image(source) for source in image or []]  # a bad one should not cost a model's loading
     with Engine(model, **options) as engine:

@@ -1,0 +1,5 @@
+"""The `jaxmm` command."""
+
+from jaxmm.cli.commands import app, main
+
+__all__ = ["app", "main"]

@@ -1,0 +1,1 @@
+"""Fetching and decoding media, within limits."""

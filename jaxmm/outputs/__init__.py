@@ -1,0 +1,1 @@
+"""Tokens become results: progress, text, stopping and grammars."""
