@@ -13,6 +13,7 @@ from jaxmm.errors import InputError, JaxmmError
 
 BASE = "base"  # the name by which a request asks for no adapter
 MAX_LOGPROBS = 20
+MAX_RANK = 256
 # Counts and token ids travel to the device as int32, and real numbers as float32.
 _MAX_INT = 2**31 - 1
 _MAX_FLOAT = float(np.finfo(np.float32).max)

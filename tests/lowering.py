@@ -1,62 +1,55 @@
-"""Lowering the engine's step for an abstract model, for devices that need not be there."""
+"""Lowering the engine's programs for an abstract model, for devices that need not be there."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmm.adapters.banks import BankLayout
-from jaxmm.models.family import HEAD, in_tower, linears, modules
-from jaxmm.runtime.packing import pack_decoder, pack_head
-from jaxmm.runtime.parameters import flatten
-from jaxmm.runtime.programs import Call, lower
-from jaxmm.runtime.sharding import Sharding, one_share, split_axis
-from jaxmm.runtime.step import SamplerState, run_decoder, run_head
+from jaxmm.models.family import HEAD, in_tower, linears, modules, parameters
+from jaxmm.runtime.memory import MemoryPlan
+from jaxmm.runtime.parameters import split_model
+from jaxmm.runtime.programs import lower
+from jaxmm.runtime.sampling import Sampler
+from jaxmm.runtime.shapes import Program, Shapes
+from jaxmm.runtime.sharding import Sharding, model_shard, split_axis
+from jaxmm.runtime.slots import abstract_banks
 
 
-def lower_step(model, *, kernels, tokens, pages, rank, devices, dora=False, dtype=jnp.bfloat16):
-    """With banks of `rank` (0 for none) on every projection of the layers, split over `devices`."""
+def abstract_engine(model, layout, *, kernels, devices, pages=4000, dtype=jnp.bfloat16):
+    """The shapes and parts of an engine with a GPU's default limits."""
     sharding, dtype = Sharding(devices), np.dtype(dtype)
-    share = one_share(model, len(devices), len(devices))
-    config = share.decoder.config
+    limits = {"max_model_len": 32768, "max_num_seqs": 64, "max_loras": 8, "step_tokens": 4096}
+    unused = {"page_bytes": 0, "adapter_bytes": 0, "tower_buckets": [], "max_idle_pages": 0}
+    plan = MemoryPlan(dtype=dtype, num_pages=pages, feature_rows=32768, **limits, **unused)
+    shapes = Shapes(model_shard(model, len(devices), len(devices)), sharding, plan, kernels)
+    whole = modules(model)
+    weights = {
+        (path, kind): sharding.abstract(
+            own.shape, dtype, split_axis(getattr(whole[path], kind).shape, own.shape)
+        )
+        for path, module in modules(shapes.model).items()
+        for kind, own in parameters(module).items()
+    }
+    parts = split_model(shapes.model, abstract_banks(layout, model, shapes), shapes.stage_layers)
+    return shapes, parts.replacing(weights)
 
-    def abstract(whole, own, dtype):
-        return sharding.abstract(own, dtype, split_axis(whole, own))
 
-    decoder = flatten(share.decoder, "decoder")
-    pairs = zip(jax.tree.leaves(model.decoder), decoder.leaves, strict=True)
-    decoder = decoder._replace(leaves=[abstract(whole.shape, own.shape, dtype) for whole, own in pairs])
+def lower_step(model, *, kernels, tokens, rank, dora=False, max_pages=2048, **options):
+    """With banks of `rank` (0 for none) on every projection of the layers."""
     paths = [path for path in linears(model) if rank and path != HEAD and not in_tower(path)]
     vectors = frozenset((path, role) for path in paths for role in ("scale", "bias") if dora)
     layout = BankLayout(dict.fromkeys(paths, rank), vectors)
-    whole = layout.slot_shapes(modules(model), dtype)
-    banks = {
-        path.removeprefix("decoder."): {
-            role: abstract((8, *whole[path][role][0]), (8, *shape), each)
-            for role, (shape, each) in bank.items()
-        }
-        for path, bank in layout.slot_shapes(modules(share), dtype).items()
-    }
-    pools = [sharding.abstract(config.pool_shape(pages, 16), dtype, 2)] * config.num_layers
-    axes = 3 if config.rotary_axes else 1
-    batch = pack_decoder([], np.zeros(tokens, bool), max_num_seqs=64, max_pages=2048, axes=axes)
-    arrays = (
-        sharding.abstract((tokens, config.hidden_size), dtype, None),
-        sharding.abstract((64,), np.int32, None),
-    )
-    return lower(Call(run_decoder, decoder, banks, pools, batch, arrays), kernels, sharding.mesh)
+    shapes, parts = abstract_engine(model, layout, kernels=kernels, **options)
+    return lower(Program("decoder", tokens, max_pages, parts.stages[0]), shapes, kernels)
 
 
-def lower_head(model, *, kernels, rank, devices):
-    """The rest of a step on one device: 64 rows through the head, with a bank, and the full sampler."""
-    config, sharding = model.decoder.config, Sharding(devices)
+def lower_head(model, *, kernels, rank, sampler=Sampler.FULL, **options):
+    """The rest of a step: 64 rows through the head and a sampler."""
+    layout = BankLayout({HEAD: rank} if rank else {})
+    shapes, parts = abstract_engine(model, layout, kernels=kernels, **options)
+    return lower(Program("head", 64, sampler, parts.head), shapes, kernels)
 
-    def abstract(*shape, dtype=jnp.bfloat16):
-        return sharding.abstract(shape, dtype, None)
 
-    head = flatten(model.decoder.head, HEAD)
-    head = head._replace(leaves=[abstract(*leaf.shape) for leaf in head.leaves])
-    slot = BankLayout({HEAD: rank}).slot_shapes(modules(model), jnp.bfloat16)[HEAD]
-    banks = {"": {role: abstract(8, *shape, dtype=dtype) for role, (shape, dtype) in slot.items()}}
-    state = SamplerState(abstract(64, config.vocab_size, dtype=np.int32), abstract(64, dtype=np.int32))
-    arrays = (abstract(64, config.hidden_size), abstract(64, -(-config.vocab_size // 32), dtype=np.uint32))
-    return lower(Call(run_head, head, banks, state, pack_head([], [], 64), arrays), kernels, None)
+def lower_tower(model, *, kernels, bucket, rank, **options):
+    layout = BankLayout({path: rank for path in linears(model) if rank and in_tower(path)})
+    shapes, parts = abstract_engine(model, layout, kernels=kernels, **options)
+    return lower(Program("tower", bucket, None, parts.tower), shapes, kernels)

@@ -31,11 +31,9 @@ TOKEN_BYTES = 128 * 1024
 @pytest.fixture(scope="module")
 def plan():
     model = family_of(LLAMA_3_8B).build(LLAMA_3_8B)
-    defaults = Engine.__init__.__kwdefaults__
 
     def plan(free, *, on_cpu=False, **changes):
-        options = Options(**{name: defaults[name] for name in Options.__dataclass_fields__} | changes)
-        return plan_memory(model, options, free=free, on_cpu=on_cpu)
+        return plan_memory(model, Options(**changes), free=free, on_cpu=on_cpu)
 
     return plan
 

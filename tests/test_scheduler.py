@@ -31,7 +31,7 @@ def content(sequence, position):
 
 class Simulation:
     def __init__(self, **limits):
-        self.scheduler, self.limits = Scheduler(**limits), limits
+        self.scheduler, self.limits = Scheduler(**limits, feature_rows=10), limits
         self.final_lengths = {}  # of the live sequences, oldest first
         self.pool = {}
 
@@ -49,7 +49,7 @@ class Simulation:
         if self.final_lengths:
             assert self.scheduler.running[0] in sequences, "nothing advances"
         assert sum(end - start for _, start, end, _ in chunks) <= self.limits["max_num_batched_tokens"]
-        self.check_seats_and_slots()
+        self.check_rows_and_slots()
         for sequence, start, end, _ in chunks:
             assert start < end
             for position in range(start, end):
@@ -66,14 +66,14 @@ class Simulation:
         held = {page for sequence in self.final_lengths for page in sequence.pages}
         assert self.scheduler.pages.num_free == self.limits["num_pages"] - len(held), "a page leaks"
 
-    def check_seats_and_slots(self):
+    def check_rows_and_slots(self):
         running = self.scheduler.running
-        seats = {sequence.seat for sequence in running}
-        assert len(seats) == len(running) and seats <= set(range(self.limits["max_num_seqs"]))
-        tenants = {NO_SLOT: None}
+        rows = {sequence.row for sequence in running}
+        assert len(rows) == len(running) and rows <= set(range(self.limits["max_num_seqs"]))
+        in_slots = {NO_SLOT: None}
         for sequence in running:
             assert sequence.slot < self.limits["max_loras"]
-            assert tenants.setdefault(sequence.slot, sequence.adapter) is sequence.adapter
+            assert in_slots.setdefault(sequence.slot, sequence.adapter) is sequence.adapter
 
     @staticmethod
     def place(sequence, position):
@@ -83,8 +83,8 @@ class Simulation:
         for _ in range(MAX_LENGTH * len(self.final_lengths)):
             self.step()
         assert not self.final_lengths
-        for leases in self.scheduler.pages, self.scheduler.slots, self.scheduler.seats:
-            assert leases.num_free == leases.size
+        for pool in self.scheduler.pages, self.scheduler.slots, self.scheduler.rows:
+            assert pool.num_free == pool.size
 
 
 arrivals = st.tuples(

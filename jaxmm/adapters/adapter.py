@@ -13,8 +13,7 @@ from jaxmm.adapters.outline import Outline
 from jaxmm.layers.linear import Linear
 from jaxmm.models.family import EMBEDDING, HEAD, in_tower
 from jaxmm.models.weights import BaseWeights, Place
-
-MAX_RANK = 256
+from jaxmm.request import MAX_RANK
 
 
 class Needs(NamedTuple):

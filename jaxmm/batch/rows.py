@@ -60,7 +60,7 @@ class Worker:
     """Answers a job's rows on one engine. Relative image paths start at `folder`."""
 
     def __init__(self, engine: "Engine", options: JobOptions, folder: Path) -> None:
-        self._service, self._options, self._folder = engine._service, options, folder
+        self._service, self._options, self._folder = engine.service, options, folder
         self._fingerprints: dict[str, str] = {}
         self._names = self.names()
 
@@ -77,7 +77,7 @@ class Worker:
     def picture_cost(self, row: Row) -> str | None:
         """A sentence on the row's first picture, if it has one."""
         try:
-            prompt = self._service.prepare(*self._tasks(row)[1][0]).prompt
+            prompt = self._service.prepare(*self._tasks(row)[1][0]).samples[0].sequence
         except JaxmmError:
             return None
         if not prompt.images:

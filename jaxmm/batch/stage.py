@@ -35,7 +35,7 @@ class EngineStage:
         self._options = JobOptions(
             prompt=prompt, params=params, embed=embed, pooling=pooling, normalize=normalize
         )
-        self._service = Engine(model, **engine_options)._service
+        self._service = Engine(model, **engine_options).service
         registry = self._service.registry
         has_default = registry.default != BASE or engine_options.get("default_adapter") == BASE
         self._needs_adapter_column = bool(registry.entries) and not has_default

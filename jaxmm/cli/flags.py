@@ -15,40 +15,32 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from jaxmm.engine.options import Options
 from jaxmm.errors import InputError
 
 UNNAMED_ADAPTER = "default"
 
 
-@dataclass
-class EngineFlags:
-    adapter: Annotated[
-        list[str] | None,
-        Option(metavar="[NAME=]SOURCE", help="A PEFT adapter's Hub id or folder. Repeat it with names."),
-    ] = None
-    default_adapter: Annotated[str | None, Option(metavar="NAME", help="Use this one of the adapters.")] = (
-        None
-    )
-    dtype: Annotated[str | None, Option(help="auto, float32 or bfloat16.")] = None
-    revision: Annotated[str | None, Option(help="The model's branch, tag or commit on the Hub.")] = None
-    max_model_len: Annotated[int | None, Option(help="Most tokens in a prompt and its answer.")] = None
-    max_num_seqs: Annotated[int | None, Option(help="Most sequences in a step.")] = None
-    max_num_batched_tokens: Annotated[int | None, Option(help="Most tokens in a step.")] = None
-    max_loras: Annotated[int | None, Option(help="Most adapters on the device at once.")] = None
-    max_cpu_loras: Annotated[int | None, Option(help="Most adapters held in host memory.")] = None
-    max_lora_rank: Annotated[int | None, Option(help="Largest adapter rank.")] = None
-    gpu_memory_utilization: Annotated[float | None, Option(help="Share of the GPU's memory to use.")] = None
-    kv_cache_memory_bytes: Annotated[int | None, Option(help="Size of the KV pool.")] = None
-    enable_prefix_caching: Annotated[bool | None, Option(help="Reuse prefixes seen before.")] = None
-    chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None
-    mm_processor_kwargs: Annotated[
-        str | None, Option(metavar="JSON", help='Image settings, as in {"do_image_splitting": false}.')
-    ] = None
-    kernels: Annotated[str | None, Option(help="auto, xla, pallas or interpret.")] = None
-    tensor_parallel_size: Annotated[
-        int | None, Option("--tensor-parallel-size", "-tp", help="Split the model over this many devices.")
-    ] = None
+def _engine_flag(option: dataclasses.Field[Any]) -> tuple[str, Any, None]:
+    name, meaning, choices = option.name, option.metadata["meaning"], option.metadata["choices"]
+    if name == "adapters":
+        flag = Option(
+            metavar="[NAME=]SOURCE", help="A PEFT adapter's Hub id or folder. Repeat it with names."
+        )
+        return "adapter", Annotated[list[str] | None, flag], None
+    kind: Any = next((each for each in (bool, int, float) if option.type in (each, each | None)), str)
+    names = ("--tensor-parallel-size", "-tp") if name == "tensor_parallel_size" else ()
+    metavar = "JSON" if name == "mm_processor_kwargs" else "|".join(choices) or None
+    return name, Annotated[kind | None, Option(*names, metavar=metavar, help=meaning)], None
 
+
+_EngineFields: Any = dataclasses.make_dataclass(
+    "EngineFields", map(_engine_flag, dataclasses.fields(Options))
+)
+
+
+@dataclass
+class EngineFlags(_EngineFields):
     def keywords(self) -> dict[str, Any]:
         """The keyword arguments of `Engine`."""
         keywords = _given(self)

@@ -1,5 +1,6 @@
 """The public face: a model, its adapters, and the calls that run requests."""
 
+import inspect
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from typing import Any, Literal, Self
@@ -9,8 +10,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from jaxmm.engine.loading import start_service
-from jaxmm.engine.options import Options
-from jaxmm.engine.registry import Source
+from jaxmm.engine.options import Options, Source
 from jaxmm.engine.service import RequestLike
 from jaxmm.errors import InputError, JaxmmError
 from jaxmm.outputs.generation import Generation
@@ -21,52 +21,15 @@ from jaxmm.scheduling.sequence import PAGE_SIZE
 class Engine:
     """A model with any number of PEFT adapters. docs/api.md describes the options."""
 
-    def __init__(
-        self,
-        model: Source,
-        *,
-        adapters: Mapping[str, Source] | None = None,
-        default_adapter: str | None = None,
-        dtype: str = "auto",
-        revision: str | None = None,
-        max_model_len: int | None = None,
-        max_num_seqs: int = 64,
-        max_num_batched_tokens: int | None = None,
-        max_loras: int = 8,
-        max_cpu_loras: int | None = None,
-        max_lora_rank: int | None = None,
-        gpu_memory_utilization: float = 0.9,
-        kv_cache_memory_bytes: int | None = None,
-        enable_prefix_caching: bool = True,
-        chat_template: Source | None = None,
-        mm_processor_kwargs: dict[str, Any] | None = None,
-        tensor_parallel_size: int = 1,
-        kernels: str = "auto",
-    ) -> None:
-        options = Options(
-            dtype=dtype,
-            kernels=kernels,
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            max_loras=max_loras,
-            max_cpu_loras=max_cpu_loras,
-            tensor_parallel_size=tensor_parallel_size,
-            max_lora_rank=max_lora_rank,
-            gpu_memory_utilization=gpu_memory_utilization,
-            kv_cache_memory_bytes=kv_cache_memory_bytes,
-            enable_prefix_caching=enable_prefix_caching,
-        )
-        self._service = start_service(
-            model,
-            options,
-            adapters=adapters,
-            default_adapter=default_adapter,
-            revision=revision,
-            chat_template=chat_template,
-            mm_processor_kwargs=mm_processor_kwargs,
-        )
-        self._core, self._registry = self._service.core, self._service.registry
+    def __init__(self, model: Source, **options: Any) -> None:
+        self.service = start_service(model, Options(**options))  # for jaxmm's own clients; it may change
+
+    __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            *[*inspect.signature(__init__).parameters.values()][:-1],
+            *inspect.signature(Options).parameters.values(),
+        ]
+    )
 
     def generate(
         self,
@@ -102,50 +65,54 @@ class Engine:
         self, request: RequestLike, params: SamplingParams | None = None
     ) -> Generator[str, None, None]:
         """Yield one request's text as it comes. Closing the generator stops the request."""
-        generation = self._service.prepare(request, params)
+        generation = self.service.prepare(request, params, streamed=True)
         if len(generation.samples) > 1:
             raise InputError("stream gives one sample; use generate for n above 1.")
         return self._stream(generation)
 
     def add_adapter(self, name: str, source: Source) -> None:
         """Register an adapter, or replace the one of that name. Calls under way keep the old one."""
-        self._service.register({name: self._registry.check(name, source)})
+        self.service.register({name: self.service.registry.check(name, source)})
 
     def remove_adapter(self, name: str) -> None:
         """Forget an adapter. If it was the default, requests must now name theirs, or `"base"`."""
-        with self._core.lock:
-            self._registry.remove(name)
+        with self.service.loop.lock:
+            self.service.registry.remove(name)
+        self.service.loop.shrink_banks()
 
     def warmup(self) -> None:
         """Compile every bucket now, so that no request waits for the compiler."""
-        with self._core.between_steps() as runner:
-            runner.warmup()
+        runner = self.service.loop.runner
+        runner.programs.compile(runner.all_programs(runner.slots.parts))  # Other calls go on meanwhile.
+        with self.service.loop.between_steps():
+            runner.warm_writes()
 
     def stats(self) -> dict[str, Any]:
         """How the engine is set up, and counts since it started."""
-        with self._core.lock:
-            service, runner, scheduler = self._service, self._core.runner, self._core.scheduler
-            return {
-                "device": service.device_kind,
-                "dtype": service.plan.dtype.name,
-                "kernels": service.choice.name,
-                "max_model_len": service.max_model_len,
-                "adapters": list(self._registry.entries),
-                "page_size": PAGE_SIZE,
-                "total_pages": scheduler.pages.size,
-                "free_pages": scheduler.pages.num_free,
-                "steps": self._core.steps,
-                "preemptions": scheduler.preemptions,
-                "cached_tokens": self._core.cached_tokens,
-                "images_encoded": runner.images.encoded if runner.images else 0,
-                "image_cache_hits": runner.images.hits if runner.images else 0,
-                "adapter_reads": self._registry.store.reads,
-                "adapter_loads": runner.slots.loads,
-            }
+        service, loop = self.service, self.service.loop
+        runner, scheduler = loop.runner, loop.scheduler
+        return {
+            "device": service.device_kind,
+            "dtype": service.plan.dtype.name,
+            "kernels": service.choice.name,
+            "max_model_len": service.plan.max_model_len,
+            "adapters": list(service.registry.entries),
+            "page_size": PAGE_SIZE,
+            "total_pages": scheduler.pages.size,
+            "free_pages": scheduler.pages.num_free,
+            "steps": loop.passes,
+            "preemptions": scheduler.preemptions,
+            "cached_tokens": loop.cached_tokens,
+            "images_encoded": runner.encoder.encoded,
+            "image_cache_hits": scheduler.media.hits,
+            "adapter_reads": service.registry.store.reads,
+            "adapter_loads": runner.slots.loads,
+            "adapter_bank_bytes": runner.slots.bank_bytes,
+        }
 
     def close(self) -> None:
         """Free the device's memory. Later calls raise `JaxmmError`."""
-        self._core.close()
+        self.service.loop.close()
 
     def __enter__(self) -> Self:
         return self
@@ -154,21 +121,12 @@ class Engine:
         self.close()
 
     def _stream(self, generation: Generation) -> Generator[str, None, None]:
-        try:
-            self._core.add(generation, repeatable=True)
-            while True:
-                with self._core.lock:
-                    if not generation.finished:
-                        self._core.step()
-                    text, finished = generation.samples[0].detokenizer.take_new_text(), generation.finished
+        with closing(self.service.loop.run(iter([generation]))) as turns:
+            for _ in turns:
                 if generation.error:
                     raise generation.error
-                if text:
+                if text := generation.samples[0].detokenizer.take_new_text():
                     yield text
-                if finished:
-                    return
-        finally:
-            self._core.abort([generation])
 
     def _run(
         self,
@@ -188,21 +146,21 @@ class Engine:
             results[index] = outcome
 
         # Names come first: one that is misspelt late in a long call should not cost the work before it.
-        find, by_adapter = self._registry.lookup(), dict[str | None, list[int]]()
+        find, by_adapter = self.service.registry.lookup(), dict[str | None, list[int]]()
         for index, request in enumerate(requests):
             try:
                 by_adapter.setdefault(find(getattr(request, "adapter", None)).name, []).append(index)
             except InputError as error:
                 record(index, error)
         order = [index for indices in by_adapter.values() for index in indices]
-        if len(by_adapter.keys() - {None}) <= self._service.plan.max_loras:
+        if len(by_adapter.keys() - {None}) <= self.service.plan.max_loras:
             order.sort()  # All have slots, and the caller's order may keep shared prefixes together.
 
         console = Console(stderr=True)
         shown = console.is_terminal and len(requests) > 1 if progress is None else progress
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         bar = Progress(*columns, console=console, disable=not shown, transient=True, redirect_stdout=False)
-        outcomes = self._service.as_completed(((requests[index], params) for index in order), find)
+        outcomes = self.service.as_completed(((requests[index], params) for index in order), find)
         with bar, closing(outcomes):
             task = bar.add_task(
                 "Embedding" if isinstance(params, Pooling) else "Generating", total=len(order)

@@ -2,48 +2,35 @@
 
 import logging
 import os
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from jaxmm.adapters.peft_config import PeftConfig
 from jaxmm.adapters.peft_reader import PeftReader, is_adapter
 from jaxmm.adapters.store import AdapterStore
 from jaxmm.checkpoints import Checkpoint, locate, open_checkpoint, read_adapter_config, unquantised_name
-from jaxmm.engine.loop import Core
-from jaxmm.engine.options import Options
-from jaxmm.engine.registry import Registry, Source, all_needs, base_builder
+from jaxmm.engine.loop import Loop
+from jaxmm.engine.options import Options, Source
+from jaxmm.engine.registry import Registry, base_builder
 from jaxmm.engine.service import Service
-from jaxmm.errors import AdapterError, CheckpointError, InputError
+from jaxmm.errors import AdapterError, CheckpointError
 from jaxmm.inputs import files
 from jaxmm.outputs.stop_tokens import model_stops
 from jaxmm.runtime.device import start_devices
 from jaxmm.runtime.kernels import KernelChoice
 from jaxmm.runtime.memory import free_bytes, plan_memory
 from jaxmm.runtime.runner import Runner
-from jaxmm.runtime.sharding import Sharding, one_share
+from jaxmm.runtime.shapes import Shapes
+from jaxmm.runtime.sharding import Sharding, model_shard
 from jaxmm.scheduling.scheduler import Scheduler
 from jaxmm.scheduling.sequence import PAGE_SIZE
 
 logger = logging.getLogger("jaxmm")
 
 
-def start_service(
-    model: Source,
-    options: Options,
-    *,
-    adapters: Mapping[str, Source] | None,
-    default_adapter: str | None,
-    revision: str | None,
-    chat_template: Source | None,
-    mm_processor_kwargs: dict[str, Any] | None,
-) -> Service:
-    if not isinstance(adapters, Mapping | None):
-        raise InputError(
-            f"adapters must map names to sources, as in {{'shop': 'runs/shop'}}, not {adapters!r}."
-        )
-    sources, name, folder = dict(adapters or {}), os.fspath(model), locate(model, revision=revision)
+def start_service(model: Source, options: Options) -> Service:
+    sources, name, default_adapter = dict(options.adapters or {}), os.fspath(model), options.default_adapter
+    folder, template = locate(model, revision=options.revision), options.chat_template
     located: dict[str, Path] = {}
     if is_adapter(folder):
         if name not in sources:
@@ -56,7 +43,7 @@ def start_service(
     reader = PeftReader(checkpoint)
     base, config = reader.base, reader.base.model.decoder.config
     builder = base_builder(
-        name, checkpoint, base, chat_template=chat_template, mm_processor_kwargs=mm_processor_kwargs
+        name, checkpoint, base, chat_template=template, mm_processor_kwargs=options.mm_processor_kwargs
     )
     eos_token_ids = model_stops(checkpoint, builder.eos_token_id)
     store = AdapterStore(reader, options.cached_adapters)
@@ -71,7 +58,7 @@ def start_service(
         registry.default = default_adapter
 
     devices = start_devices(options.gpu_memory_utilization)
-    share = one_share(base.model, options.tensor_parallel_size, len(devices))
+    shard = model_shard(base.model, options.tensor_parallel_size, len(devices))
     devices = devices[: options.tensor_parallel_size]
     on_cpu = devices[0].platform == "cpu"
     free = min(free_bytes(device, options.gpu_memory_utilization) for device in devices)
@@ -79,14 +66,14 @@ def start_service(
         each.max_image_features or 0 for each in (builder, *(e.builder for e in entries.values()))
     ]
     plan = plan_memory(
-        share,
+        shard,
         options,
         free=free // len(devices) if on_cpu else free,
         on_cpu=on_cpu,
-        needs=all_needs(entries),
+        needs=[entry.weights.needs for entry in entries.values() if entry.weights],
         max_image_features=max(image_limits) if all(image_limits) else None,
     )
-    choice = KernelChoice(options.kernels, share, devices[0], plan.dtype)
+    choice = KernelChoice(options.kernels, shard, devices[0], plan.dtype)
     make_scheduler = partial(
         Scheduler,
         num_pages=plan.num_pages,
@@ -94,6 +81,8 @@ def start_service(
         max_num_seqs=plan.max_num_seqs,
         max_num_batched_tokens=plan.step_tokens,
         prefix_caching=options.enable_prefix_caching,
+        feature_rows=plan.feature_rows,
+        max_idle_pages=plan.max_idle_pages,
     )
     service = Service(
         model_name=name,
@@ -102,15 +91,17 @@ def start_service(
         vocab_size=config.vocab_size,
         eos_token_ids=eos_token_ids,
         prompt_options={
-            "chat_template": chat_template and files.read_template_argument(chat_template),
-            "mm_processor_kwargs": mm_processor_kwargs or None,
+            "chat_template": template and files.read_template_argument(template),
+            "mm_processor_kwargs": options.mm_processor_kwargs or None,
         },
         plan=plan,
         choice=choice,
         registry=registry,
-        core=Core(Runner(base, share, Sharding(devices), plan, choice), make_scheduler),
+        loop=Loop(
+            Runner(base, Shapes(shard, Sharding(devices), plan, choice.kernels), choice), make_scheduler
+        ),
     )
-    service.register({})
+    service.loop.provide(entry.weights for entry in entries.values() if entry.weights)
     logger.info(
         "%s on %s%s, %s, %s kernels, KV pool of %s tokens (%.2f GiB)",
         *(name, f"{len(devices)} x " * (len(devices) > 1), service.device_kind, plan.dtype, choice.name),

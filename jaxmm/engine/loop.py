@@ -1,35 +1,49 @@
-"""The serving loop: schedule a step, start it, and hand each sample its token from the step before."""
+"""The one loop: schedule a step, execute it, and update samples with what the device has finished."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from weakref import WeakSet
 
+from jaxmm.adapters.store import Registered
 from jaxmm.errors import JaxmmError
 from jaxmm.outputs.generation import Generation, Sample
-from jaxmm.runtime.runner import Runner, StartedStep
+from jaxmm.runtime.runner import Pass, Runner
 from jaxmm.scheduling.scheduler import Scheduler
 from jaxmm.scheduling.sequence import Chunk, Sequence
 
+MAX_PASSES = 8
+ROWS_FOR_A_PASS = 4  # with fewer sequences, the host keeps up without a step of several passes
+SERVED_STEP_SECONDS = 0.025  # a request that arrives waits for the step under way
 
-class Core:
-    """Any thread may call `step`, and advances everyone's requests when it does.
 
-    With `overlap`, the host prepares a step while the device runs the one before. A sequence that stops
-    then runs one token too many, which is dropped. Tests compare with the loop without it.
+class Loop:
+    """Any thread may `run` it, and advances everyone's requests when it does.
+
+    With `overlap`, the host prepares a step while the device runs the last pass of the one before. A sequence
+    that stops then runs a few tokens too many, which are dropped. Tests compare with the loop without it.
     """
 
     def __init__(self, runner: Runner, make_scheduler: Callable[[], Scheduler]) -> None:
         self.lock = threading.RLock()
         self.scheduler = make_scheduler()
         self.overlap = True
-        self.steps = self.cached_tokens = 0
+        self.passes = self.cached_tokens = 0
         self._runner: Runner | None = runner
         self._make_scheduler = make_scheduler
         self._samples: dict[Sequence, Sample] = {}
-        self._started: StartedStep | None = None
+        self._pending: deque[Pass] = deque()
+        # Registered, or removed and still held by a call.
+        self._adapters: WeakSet[Registered] = WeakSet()
+        self._num_provided = 0
         # The garbage collector may close a stream in the middle of a step, so aborts wait here.
         self._aborted: list[Sample] = []
-        self._busy = self._damaged = False
+        self._next_in_line = threading.RLock()
+        self._busy = self._damaged = self._has_company = False
+        self._updated_at, self._pass_seconds = 0.0, 1.0
 
     @property
     def runner(self) -> Runner:
@@ -37,24 +51,36 @@ class Core:
             raise JaxmmError("This engine is closed.")
         return self._runner
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self._samples)
+    def run(self, arrivals: Iterator[Generation | None]) -> Generator[list[Generation], None, None]:
+        """Run generations to their ends. After each turn, yields those that have just finished.
 
-    @contextmanager
-    def between_steps(self) -> Iterator[Runner]:
-        """Hold the device with no step under way."""
-        with self._exclusive() as runner:
-            self._collect(None)
-            yield runner
-
-    def add(self, generation: Generation, *, repeatable: bool = False) -> None:
-        """If `repeatable`, a step waits for the adapter's upload, so that batches do not depend on timing."""
-        with self._exclusive():
-            for sample in generation.samples:
-                sample.sequence.repeatable = repeatable
-                self._samples[sample.sequence] = sample
-                self.scheduler.add(sample.sequence)
+        `arrivals` gives None when nothing more should join before the next turn, and ends when nothing will.
+        """
+        active: list[Generation] = []
+        seen = self._updated_at
+        try:
+            while True:
+                num_running = len(active)
+                for generation in arrivals:
+                    if generation is None:
+                        break
+                    if generation.finished:  # it was refused
+                        yield [generation]
+                    else:
+                        active.append(generation)
+                else:
+                    if not active:
+                        return
+                with self._exclusive(in_turn=True):
+                    for generation in active[num_running:]:
+                        self._add(generation)
+                    if seen == self._updated_at:  # If not, another thread has made news to pass on first.
+                        self.step()
+                    seen, finished = self._updated_at, [each for each in active if each.finished]
+                active = [each for each in active if each not in finished] if finished else active
+                yield finished
+        finally:
+            self.abort(active)
 
     def abort(self, generations: Iterable[Generation]) -> None:
         with self.lock:
@@ -63,21 +89,56 @@ class Core:
                 with self._exclusive():
                     pass
 
+    def provide(self, adapters: Iterable[Registered] = ()) -> None:
+        """Fit the device's banks to these adapters and those still in use. Raises if they cannot be had."""
+        adapters = list(adapters)
+        with self.lock:
+            runner, is_streaming = self.runner, self._is_streaming()
+            layout = runner.slots.layout_for([each.needs for each in (*self._adapters, *adapters)])
+        if is_streaming:  # Streams go on with the old banks until the programs for the new ones are ready.
+            in_use = {key[:3] for key in list(runner.programs.compiled)}
+            upcoming = runner.all_programs(runner.slots.parts_for(layout))
+            runner.programs.compile(each for each in upcoming if each[:3] in in_use)
+        with self._exclusive(in_turn=True):
+            self._adapters.update(adapters)
+            self._fit_banks()
+
+    def shrink_banks(self) -> None:
+        """If an adapter has gone. That compiles programs again, so it waits until no stream is running."""
+        with self._exclusive():
+            if len(self._adapters) < self._num_provided and not self._is_streaming():
+                self._fit_banks()
+
+    @contextmanager
+    def between_steps(self) -> Iterator[Runner]:
+        """Hold the device with no step under way."""
+        with self._exclusive(in_turn=True):
+            self._update(keep=0)
+            yield self.runner
+
     def step(self) -> None:
-        with self._exclusive() as runner:
-            if not (chunks := self.scheduler.schedule(self._can_load)):
-                return self._collect(None)
-            started = runner.start(chunks)
-            runner.slots.stage(each.adapter for each in self.scheduler.next_waiting() if each.adapter)
-            self.steps += 1
-            for sequence, _, end, is_last in chunks:
-                if is_last:
-                    sequence.length += 1
-                    if end + 1 >= sequence.max_length:
-                        self.scheduler.remove(sequence)
-            self._collect(started)
-            if self._must_wait_for(chunks):
-                self._collect(None)
+        """Hand out tokens, and start a step unless the one before has several passes left."""
+        runner, scheduler, is_streaming = self.runner, self.scheduler, self._is_streaming()
+        if len(self._pending) > 1:
+            return self._update(keep=len(self._pending) - 1 if is_streaming else 1)
+        if len(self._adapters) < self._num_provided and not is_streaming:
+            self._fit_banks()
+        hurried = is_streaming and self._has_company  # A stream must not pause for another's sake.
+        chunks = scheduler.schedule(partial(self._can_admit, hurried=hurried), wait_for_media=hurried)
+        if hurried and all(start >= sequence.prompt_length for sequence, start, _, _ in chunks):
+            runner.encode(scheduler.running[len(chunks) : len(chunks) + 1], one_call=True)
+        if not chunks:
+            return self._update(keep=0)
+        must_wait = self._must_wait_for(chunks)
+        passes = 1 if must_wait else scheduler.reserve_passes(chunks, self._most_passes())
+        for started in runner.execute(
+            chunks, passes, hurried=hurried, catch_up=partial(self._update, keep=0)
+        ):
+            self._pending.append(started)
+        runner.slots.stage(each.adapter for each in scheduler.next_waiting() if each.adapter)
+        self.passes += passes
+        scheduler.advance(chunks, passes)
+        self._update(keep=0 if must_wait else passes)
 
     def close(self) -> None:
         with self.lock:
@@ -85,9 +146,12 @@ class Core:
             self._runner = None
 
     @contextmanager
-    def _exclusive(self) -> Iterator[Runner]:
+    def _exclusive(self, *, in_turn: bool = False) -> Iterator[None]:
         """Hold the scheduler and the device. If the block is cut short, as by Ctrl-C, both start afresh."""
-        with self.lock:
+        with ExitStack() as stack:
+            # Locks are unfair, so a thread that steps without rest would keep the others out.
+            with self._next_in_line if in_turn else self.lock:
+                stack.enter_context(self.lock)
             runner = self.runner
             try:
                 self._busy = True
@@ -96,51 +160,84 @@ class Core:
                     runner.reset()
                 self._damaged = True
                 self._remove_aborted()
-                yield runner
+                yield
                 self._remove_aborted()
                 self._damaged = False
             finally:
                 self._busy = False
 
-    def _can_load(self, sequence: Sequence) -> bool:
-        assert sequence.adapter
-        return (
-            sequence.repeatable
-            or not self.scheduler.running
-            or self.runner.slots.is_at_hand(sequence.adapter)
-        )
+    def _add(self, generation: Generation) -> None:
+        for sample in generation.samples if not generation.finished else ():  # unless stopped already
+            self._has_company = bool(self._samples)
+            self._samples[sample.sequence] = sample
+            self.scheduler.add(sample.sequence)
+
+    def _fit_banks(self) -> None:
+        needs = [each.needs for each in self._adapters]
+        self._update(keep=0)
+        self.runner.provide(needs)
+        self._num_provided = len(needs)
+
+    def _is_streaming(self) -> bool:
+        return any(each.streamed and each.length > each.prompt_length for each in self.scheduler.running)
+
+    def _can_admit(self, sequence: Sequence, *, hurried: bool) -> bool:
+        """A call from Python waits for its adapter's upload, so that its batches do not depend on timing."""
+        if hurried and not self.runner.is_ready_for(sequence):
+            return False
+        may_wait = not self.scheduler.running or not (hurried or sequence.served)
+        return may_wait or not sequence.adapter or self.runner.slots.is_at_hand(sequence.adapter)
+
+    def _most_passes(self) -> int:
+        running = self.scheduler.running
+        most = min(MAX_PASSES, len(running) // ROWS_FOR_A_PASS, self.runner.shapes.most_passes)
+        if any(each.served or each.streamed for each in running):
+            most = min(most, int(SERVED_STEP_SECONDS / max(self._pass_seconds, 1e-6)))
+        return most
 
     def _must_wait_for(self, chunks: list[Chunk]) -> bool:
-        if not self.overlap or any(chunk.sequence.needs_own_tokens for chunk in chunks):
+        # The host looks up an adapter's own embeddings, and so must see each token.
+        if not self.overlap or any(each.adapter and each.adapter.embedding for each, _, _, _ in chunks):
             return True
         # With nothing else to do, a first token should not wait while the next bucket compiles.
         only_first_tokens = all(chunk.end == chunk.sequence.prompt_length for chunk in chunks)
         return only_first_tokens and not self.scheduler.waiting
 
-    def _collect(self, next_step: StartedStep | None) -> None:
-        step, self._started = self._started, next_step
-        if step is None:
-            return
-        outputs = self.runner.collect(step)
-        for row, chunk in enumerate(step.chunks):
-            if sample := self._samples.get(chunk.sequence):
-                sample.advance(chunk, row, outputs)
-                if sample.finish_reason:
-                    self.cached_tokens += chunk.sequence.cached_tokens or 0
+    def _update(self, keep: int) -> None:
+        """Wait for all but the last `keep` passes, and hand out what they gave."""
+        samples, count = self._samples, len(self._pending) - keep
+        if count > 1:
+            self._pending[count - 1].wait()  # once, and not for each
+        for _ in range(count):
+            done = self._pending.popleft()
+            for chunk, scores in done.prompt_scores:
+                if sample := samples.get(chunk.sequence):
+                    sample.prompt_scores[chunk.start :] = scores  # A pre-empted prompt starts over.
+            for chunk, vector in done.pooled():
+                if (sample := samples.get(chunk.sequence)) and sample.add_pooled(chunk, vector):
                     self._remove(sample)
+            for sequence, score in done.tokens():
+                if (sample := samples.get(sequence)) and sample.add_token(score):
+                    self._remove(sample)
+        if count > 0:
+            now = time.perf_counter()
+            self._updated_at, self._pass_seconds = now, (now - self._updated_at) / count
 
     def _remove(self, sample: Sample) -> None:
         if self._samples.pop(sample.sequence, None):
+            self.cached_tokens += sample.sequence.cached_tokens or 0
             self.scheduler.remove(sample.sequence)
 
     def _remove_aborted(self) -> None:
         while self._aborted:
-            self._remove(self._aborted.pop())
+            if not (sample := self._aborted.pop()).finish_reason:
+                sample.fail(JaxmmError("This request was stopped."))
+            self._remove(sample)
 
     def _drop_all(self, error: JaxmmError) -> None:
         for sample in self._samples.values():
             sample.fail(error)
         self._samples.clear()
-        self._started = None
-        preemptions, self.scheduler = self.scheduler.preemptions, self._make_scheduler()
-        self.scheduler.preemptions = preemptions
+        self._pending.clear()
+        earlier, self.scheduler = self.scheduler, self._make_scheduler()
+        self.scheduler.preemptions, self.scheduler.media.hits = earlier.preemptions, earlier.media.hits

@@ -1,48 +1,50 @@
-"""The engine's sizing options, checked."""
+"""The engine's options, from which `Engine`'s keywords, the flags and the table in docs/api.md derive."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
+from typing import Any
 
-from jaxmm.adapters.adapter import MAX_RANK
 from jaxmm.errors import InputError
+from jaxmm.request import MAX_RANK
 
-CHOICES = {"dtype": ("auto", "float32", "bfloat16"), "kernels": ("auto", "xla", "pallas", "interpret")}
-COUNTS = ("max_num_seqs", "max_loras", "tensor_parallel_size")
-OPTIONAL_COUNTS = (
-    "max_model_len",
-    "max_num_batched_tokens",
-    "max_cpu_loras",
-    "max_lora_rank",
-    "kv_cache_memory_bytes",
-)
+Source = str | os.PathLike[str]  # a Hub id or a path
+
+
+def _option(default: Any, meaning: str, *choices: str) -> Any:
+    return field(default=default, metadata={"meaning": meaning, "choices": choices})
 
 
 @dataclass(kw_only=True)
 class Options:
-    dtype: str
-    kernels: str
-    max_model_len: int | None
-    max_num_seqs: int
-    max_num_batched_tokens: int | None
-    max_loras: int
-    max_cpu_loras: int | None
-    tensor_parallel_size: int
-    max_lora_rank: int | None
-    gpu_memory_utilization: float
-    kv_cache_memory_bytes: int | None
-    enable_prefix_caching: bool
+    adapters: Mapping[str, Source] | None = _option(None, 'Names and their adapters. "base" means none.')
+    default_adapter: str | None = _option(None, "The name for requests that give none. Else the base model.")
+    dtype: str = _option("auto", "Auto is float32 on a CPU if that fits.", "auto", "float32", "bfloat16")
+    revision: str | None = _option(None, "The model's branch, tag or commit on the Hub.")
+    max_model_len: int | None = _option(None, "Most tokens in a prompt and its answer. Else the model's.")
+    max_num_seqs: int = _option(64, "Most samples running at once.")
+    max_num_batched_tokens: int | None = _option(None, "Most tokens in a step. Else 4,096, or 512 on a CPU.")
+    max_loras: int = _option(8, "Most adapters on the device at once. Any number may be registered.")
+    max_cpu_loras: int | None = _option(None, "Most adapters in host memory. Else 32, or twice max_loras.")
+    max_lora_rank: int | None = _option(None, "Memory is kept for this rank, and larger ones are refused.")
+    gpu_memory_utilization: float = _option(0.9, "The share of the GPU, or of a CPU's free memory, to use.")
+    kv_cache_memory_bytes: int | None = _option(None, "The KV pool's size. Else what is left.")
+    enable_prefix_caching: bool = _option(True, "Reuse the keys and values of prefixes seen before.")
+    chat_template: Source | None = _option(None, 'Jinja text, its file, or the built-in "vlm2vec".')
+    mm_processor_kwargs: dict[str, Any] | None = _option(None, "Image settings, by Hugging Face's names.")
+    tensor_parallel_size: int = _option(1, "Split the model over this many devices.")
+    kernels: str = _option("auto", "What runs attention and LoRA.", "auto", "xla", "pallas", "interpret")
 
     def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
+        for option in fields(self):
+            name, value, choices = option.name, getattr(self, option.name), option.metadata["choices"]
+            if choices and value not in choices:
                 raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-        for name in COUNTS + OPTIONAL_COUNTS:
-            value = getattr(self, name)
-            if value is None and name in OPTIONAL_COUNTS:
-                continue
-            if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-                raise InputError(f"{name} must be a positive integer, not {value!r}.")
-            setattr(self, name, int(value))
+            if option.type is int or (option.type == int | None and value is not None):
+                if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+                    raise InputError(f"{name} must be a positive integer, not {value!r}.")
+                setattr(self, name, int(value))
         if self.max_lora_rank and self.max_lora_rank > MAX_RANK:
             raise InputError(f"max_lora_rank must be at most {MAX_RANK}, not {self.max_lora_rank}.")
         if self.cached_adapters < self.max_loras:
@@ -50,6 +52,10 @@ class Options:
         share = self.gpu_memory_utilization
         if not isinstance(share, Real) or not 0 < float(share) <= 1:
             raise InputError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}.")
+        if not isinstance(self.adapters, Mapping | None):
+            raise InputError(
+                f"adapters must map names to sources, as in {{'shop': 'runs/shop'}}, not {self.adapters!r}."
+            )
 
     @property
     def cached_adapters(self) -> int:

@@ -7,18 +7,17 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from jaxmm.adapters.adapter import MAX_RANK, Adapter, Needs
+from jaxmm.adapters.adapter import Adapter
 from jaxmm.adapters.store import AdapterStore, Registered
 from jaxmm.checkpoints import Checkpoint, locate
+from jaxmm.engine.options import Source
 from jaxmm.errors import AdapterError, CheckpointError, InputError
 from jaxmm.inputs.builder import PromptBuilder
 from jaxmm.models.weights import NameMap
 from jaxmm.outputs.stop_tokens import adapter_stops
-from jaxmm.request import BASE
+from jaxmm.request import BASE, MAX_RANK
 
 logger = logging.getLogger(__name__)
-
-Source = str | os.PathLike[str]
 
 
 class Entry(NamedTuple):
@@ -127,7 +126,3 @@ def base_builder(name: str, checkpoint: Checkpoint, names: NameMap, **overrides:
         source_name=name,
         **overrides,
     )
-
-
-def all_needs(entries: dict[str, Entry]) -> list[Needs]:
-    return [entry.weights.needs for entry in entries.values() if entry.weights]

@@ -1,25 +1,33 @@
 """What `Engine`, batch jobs and the server share: preparing requests, and running many as they come."""
 
 import os
-from collections.abc import Generator, Iterable, Sequence
+import secrets
+from collections import abc
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import wait
+from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from jaxmm.adapters.store import adapter_files, require_unchanged
 from jaxmm.checkpoints.fingerprints import fingerprint
-from jaxmm.engine.loop import Core
-from jaxmm.engine.registry import Entry, Finder, Registry, all_needs
+from jaxmm.engine.loop import Loop
+from jaxmm.engine.registry import Entry, Finder, Registry
 from jaxmm.errors import AdapterError, InputError, JaxmmError
 from jaxmm.inputs.prefetch import prefetch
-from jaxmm.outputs.generation import Generation
+from jaxmm.outputs.generation import Generation, Sample
 from jaxmm.request import Pooling, Request, Result, SamplingParams
 from jaxmm.runtime.kernels import KernelChoice
 from jaxmm.runtime.memory import MemoryPlan
+from jaxmm.scheduling.sequence import Sequence
 
-RequestLike = Request | str | Sequence[int]
+RequestLike = Request | str | abc.Sequence[int]
 Task = tuple[RequestLike, SamplingParams | Pooling | None]
 INPUT_WORKERS = min(8, os.cpu_count() or 1)
+# Waiting for the next input makes a call's batches the same in every run. One that hangs is not waited for.
+INPUT_PATIENCE_SECONDS = 2.0
 
 
 @dataclass(kw_only=True)
@@ -33,74 +41,85 @@ class Service:
     plan: MemoryPlan
     choice: KernelChoice
     registry: Registry
-    core: Core
-
-    @property
-    def max_model_len(self) -> int:
-        return self.plan.max_model_len
+    loop: Loop
 
     def register(self, entries: dict[str, Entry]) -> None:
-        with self.core.lock:
-            needs = all_needs(self.registry.entries | entries)
-            layout = self.core.runner.slots.layout_for(needs)
-            with self.core.between_steps() as runner:
-                runner.provide(layout, needs)
+        self.loop.provide(entry.weights for entry in entries.values() if entry.weights)
+        with self.loop.lock:
             self.registry.add(entries)
 
     def prepare(
-        self, request: RequestLike, params: SamplingParams | Pooling | None, find: Finder | None = None
+        self,
+        request: RequestLike,
+        params: SamplingParams | Pooling | None,
+        find: Finder | None = None,
+        **how: Any,
     ) -> Generation:
-        """Decode images, tokenize, and read the adapter if need be. Thread-safe."""
+        """Decode images, tokenize, and read the adapter if need be. Thread-safe. `how`: streamed, served."""
         request = request if isinstance(request, Request) else Request(request)
-        if not isinstance(params, Pooling):
+        pooling, params = (params, SamplingParams()) if isinstance(params, Pooling) else (None, params)
+        if not pooling:
             params = next(each for each in (request.params, params, SamplingParams()) if each is not None)
-            if not isinstance(params, SamplingParams):
-                raise InputError(f"params must be a SamplingParams, not {params!r}.")
-        entry = (find or self.registry.lookup())(request.adapter)
-        return Generation(
-            entry.builder.build(request),
-            params,
-            adapter=self.registry.adapter(entry),
-            adapter_name=entry.name,
-            tokenizer=entry.builder.tokenizer,
-            vocab_size=entry.weights.needs.vocab_size if entry.weights else self.vocab_size,
-            eos_token_ids=self.eos_token_ids | entry.stop_token_ids,
-            max_model_len=self.max_model_len,
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"params must be a SamplingParams, not {params!r}.")
+        entry, limit = (find or self.registry.lookup())(request.adapter), self.plan.max_model_len
+        prompt, adapter = entry.builder.build(request), self.registry.adapter(entry)
+        if (length := len(prompt.token_ids)) + (not pooling) > limit:
+            features = sum(span.image.num_features for span in prompt.images)
+            images = f", {features} of them for images" if features else ""
+            problem = "is too long" if pooling else "leaves no room for an answer"
+            raise InputError(
+                f"The prompt has {length} tokens{images}, which {problem}: max_model_len is {limit}."
+            )
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        stops = frozenset() if params.ignore_eos else self.eos_token_ids | entry.stop_token_ids
+        sequences = (
+            Sequence(
+                token_ids=list(prompt.token_ids),
+                images=prompt.images,
+                positions=prompt.positions,
+                max_length=length if pooling else min(length + (params.max_tokens or limit), limit),
+                pooling=pooling.kind if pooling else None,
+                adapter=adapter,
+                params=params,
+                stop_token_ids=stops.union(params.stop_token_ids),
+                seed=seed,
+                sample_index=index,
+                scores_prompt=params.prompt_logprobs is not None and index == 0,
+                **how,
+            )
+            for index in range(params.n)
         )
+        vocab_size = entry.weights.needs.vocab_size if entry.weights else self.vocab_size
+        samples = [Sample(each, entry.builder.tokenizer, vocab_size) for each in sequences]
+        return Generation(samples=samples, pooling=pooling, adapter_name=entry.name, registered=entry.weights)
 
     def as_completed(
         self, tasks: Iterable[Task], find: Finder | None = None
     ) -> Generator[tuple[int, Result | JaxmmError], None, None]:
         """Yield each task's position and outcome as it ends, keeping only about a step's worth waiting."""
-        find, core = find or self.registry.lookup(), self.core
+        find, positions = find or self.registry.lookup(), dict[Generation, int]()
         futures = prefetch(
             lambda task: self.prepare(*task, find), tasks, workers=INPUT_WORKERS, ahead=2 * INPUT_WORKERS
         )
-        upcoming, exhausted = enumerate(futures), False
-        active: dict[int, Generation] = {}
-        try:
-            while active or not exhausted:
-                # Waiting for a worker, rather than polling it, makes the batches the same in every run.
-                while not exhausted and self._has_room(list(active.values())):
-                    index, future = next(upcoming, (0, None))
-                    if future is None:
-                        exhausted = True
-                        break
-                    try:
-                        active[index] = future.result()
-                    except (InputError, AdapterError) as error:
-                        yield index, error
-                    else:
-                        core.add(active[index], repeatable=True)
-                with core.lock:
-                    core.step()
-                    finished = [index for index, generation in active.items() if generation.finished]
-                for index in finished:
-                    generation = active.pop(index)
-                    yield index, generation.error or generation.result()
-        finally:
-            futures.close()
-            core.abort(active.values())
+
+        def arrivals() -> Iterator[Generation | None]:
+            for position, future in enumerate(futures):
+                wait([future], INPUT_PATIENCE_SECONDS)
+                while positions and not future.done():
+                    yield None
+                try:
+                    generation = future.result()
+                except (InputError, AdapterError) as error:
+                    generation = Generation(refusal=error)
+                positions[generation] = position
+                yield generation
+                while not self._has_room(positions):
+                    yield None
+
+        with closing(futures), closing(self.loop.run(arrivals())) as turns:
+            for generation in chain.from_iterable(turns):
+                yield positions.pop(generation), generation.error or generation.result()
 
     def fingerprint(self, adapter: str) -> str:
         """A hash of what decides an adapter's answers beyond the model, or with "base" the model's."""
@@ -108,17 +127,17 @@ class Service:
         if entry.weights is None:
             options = self.prompt_options | {"dtype": self.plan.dtype.name}
             return fingerprint(
-                self.folder, samples=self.core.runner.weight_samples, files=(), options=options
+                self.folder, samples=self.loop.runner.weight_samples, files=(), options=options
             )
         require_unchanged(entry.weights)
         return fingerprint(
             entry.weights.folder, samples={}, files=adapter_files(entry.weights.folder), options=None
         )
 
-    def _has_room(self, generations: list[Generation]) -> bool:
+    def _has_room(self, generations: Iterable[Generation]) -> bool:
         sequences = [generation.samples[-1].sequence for generation in generations]
-        waiting = [sequence.prompt_length for sequence in sequences if sequence.cached_tokens is None]
+        waiting = [each.prompt_length for each in sequences if each.cached_tokens is None]
         if len(waiting) >= self.plan.max_num_seqs or sum(waiting) >= self.plan.step_tokens:
             return False
         # Each holds on to its adapter's weights.
-        return not waiting or len({sequence.adapter for sequence in sequences}) < self.registry.store.capacity
+        return not waiting or len({each.adapter for each in sequences}) < self.registry.store.capacity

@@ -53,7 +53,7 @@ class DecoderConfig:
     logit_scale: float = 1  # applied to the head's input
     logit_soft_cap: float | None = None
 
-    shards: int = 1  # above 1, the heads and `intermediate_size` here are one device's share
+    shards: int = 1  # above 1, the heads and `intermediate_size` here are one device's
 
     @property
     def embedding_rows(self) -> int:
@@ -78,12 +78,17 @@ class DecoderConfig:
             value_dim=self.latent.kv_rank if self.latent else None,
         )
 
+    def stage(self, layers: range) -> "DecoderConfig":
+        """A decoder of these layers only."""
+        windows = self.windows[layers.start : layers.stop]
+        return dataclasses.replace(self, num_layers=len(layers), windows=windows)
+
     def can_shard(self, shards: int) -> bool:
         kv_heads_fit = self.num_kv_heads % shards == 0 or shards % self.num_kv_heads == 0
         return kv_heads_fit and self.num_heads % shards == 0 and self.intermediate_size % shards == 0
 
     def shard(self, shards: int) -> "DecoderConfig":
-        """One device's share. With fewer KV heads than devices, neighbours hold copies of one."""
+        """One device's shard. With fewer KV heads than devices, neighbours hold copies of one."""
         return dataclasses.replace(
             self,
             num_heads=self.num_heads // shards,

@@ -83,11 +83,11 @@ class Decoder(nnx.Module):
         return _scaled(self.embedding(token_ids), self.config.embedding_scale)
 
     def __call__(
-        self, x: jax.Array, pools: list[jax.Array], step: StepContext
+        self, x: jax.Array, pools: list[jax.Array], step: StepContext, added: list[jax.Array]
     ) -> tuple[jax.Array, list[jax.Array]]:
-        """Embeddings [tokens, hidden] -> final hidden states [tokens, hidden], and each layer's pool."""
+        """x [tokens, hidden] after the layers, and their pools. `added[n]` joins x before layer n."""
         updated = []
-        for layer, pool in zip(self.layers, pools, strict=True):
-            x, pool = layer(x, pool, step)
+        for index, (layer, pool) in enumerate(zip(self.layers, pools, strict=True)):
+            x, pool = layer(x + added[index] if index < len(added) else x, pool, step)
             updated.append(pool)
-        return self.norm(x, step.routing), updated
+        return x, updated

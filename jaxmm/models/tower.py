@@ -1,7 +1,5 @@
 """What the runtime and the memory plan ask of a vision tower."""
 
-from collections.abc import Iterator
-
 import jax
 import numpy as np
 from flax import nnx
@@ -24,13 +22,15 @@ class Tower(nnx.Module):
     config: ViTConfig
     crop_shape: tuple[int, ...]
     patches_per_crop: int
+    features_per_crop: int
     unit = "crop(s)"  # what a bucket counts
+    num_outputs = 1  # for each feature; output n is added before the decoder's layer n
     adds_to_embeddings = False  # if not, features take the places of their tokens' embeddings
 
     def __call__(
         self, inputs: dict[str, jax.Array], routing: Routing, attention: TowerAttention
     ) -> jax.Array:
-        """One call's inputs -> features [features, decoder width]."""
+        """One call's inputs -> features [features, num_outputs * decoder width]."""
         raise NotImplementedError
 
     def trial_attention(self, implementation: TowerAttention) -> tuple[Attend, int]:
@@ -45,20 +45,18 @@ class Tower(nnx.Module):
     def blank_inputs(self, bucket: int) -> TowerInputs:
         return {"pixels": np.zeros((bucket, *self.crop_shape), np.float32)}
 
-    def calls(self, image: ProcessedImage, buckets: list[int], devices: int) -> Iterator[TowerInputs]:
-        """Cut an image into calls. `devices` calls of one bucket run side by side."""
-        inputs, start = image_inputs(image), 0
-        while left := len(image.pixels) - start:
-            # The buckets include 1, so none is padded.
-            crops = max(bucket for bucket in buckets if bucket == 1 or bucket * devices <= left)
-            for _ in range(min(devices, left)):
-                yield {name: values[start : start + crops] for name, values in inputs.items()}
-                start += crops
+    def num_features(self, bucket: int) -> int:
+        """How many a call gives."""
+        return bucket * self.features_per_crop
 
-    def join(self, image: ProcessedImage, outputs: list[np.ndarray]) -> np.ndarray:
-        """The outputs of an image's calls -> [image.num_features, decoder width], in the prompt's order."""
-        order = np.arange(image.num_features) if image.feature_order is None else image.feature_order
-        return np.concatenate(outputs)[order]
+    def pieces(self, image: ProcessedImage) -> list[TowerInputs]:
+        """The smallest parts of an image that can be encoded alone, in the order of their features."""
+        inputs = image_inputs(image).items()
+        return [{name: values[n : n + 1] for name, values in inputs} for n in range(len(image.pixels))]
+
+    def buckets_for(self, image: ProcessedImage, buckets: list[int]) -> list[int]:
+        """The sizes of call that can take an image's pieces, ascending. The first takes exactly one."""
+        return buckets
 
     def workspace_bytes(self, bucket: int, itemsize: int) -> int:
         """A generous estimate of a call's temporary memory, where a weight takes `itemsize` bytes."""

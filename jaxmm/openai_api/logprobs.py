@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from jaxmm.outputs.detokenizer import Detokenizer, spelling
+from jaxmm.outputs.detokenizer import Detokenizer, token_bytes
 from jaxmm.request import SamplingParams
 
 # A token, its log-probability, and the likeliest tokens with theirs. A prompt's first token has neither.
@@ -18,10 +18,10 @@ class TokenNames:
     """Each token alone, as it reads in the middle of a text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._spelling = spelling(tokenizer)
+        self._token_bytes = token_bytes(tokenizer)
 
     def spell(self, token: int) -> tuple[str, bytes]:
-        data = self._spelling.of(token) or b""
+        data = self._token_bytes.of(token) or b""
         try:
             return data.decode(), data
         except UnicodeDecodeError:  # Part of a character. U+FFFD would give many tokens one name.

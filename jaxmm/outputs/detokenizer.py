@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 
 from tokenizers import Tokenizer
 
@@ -11,7 +11,7 @@ from jaxmm.request import SamplingParams
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a printable byte as itself, and the others as characters from U+0100 on."""
+    """Byte-level BPE writes a printable byte as itself, and the others as characters from U+0100 on."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
@@ -24,7 +24,7 @@ _TO_BYTES = dict.fromkeys(range(256), 0x100) | {
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class Spelling:
+class TokenBytes:
     """The bytes of each of a tokenizer's tokens."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -34,7 +34,7 @@ class Spelling:
         self._is_byte_level = self._decode(["Ã", "©"]) == "é"
         self._has_byte_fallback = self._decode(["<0xC3>", "<0xA9>"]) == "é"
 
-    def of(self, token_id: int, *, follows_text: bool = True, skip_special: bool = False) -> bytes | None:
+    def of(self, token_id: int, follows_text: bool = True, skip_special: bool = False) -> bytes | None:
         """None for a skipped special token, and for the rows that pad a vocabulary beyond its tokenizer."""
         token = None if skip_special and token_id in self._special else self._tokenizer.id_to_token(token_id)
         if token is None:
@@ -42,7 +42,7 @@ class Spelling:
         if self._is_byte_level:
             try:
                 return token.translate(_TO_BYTES).encode("latin-1")
-            except UnicodeEncodeError:  # an added token, which is spelt as it reads
+            except UnicodeEncodeError:  # an added token, which is written as it reads
                 return token.encode()
         if self._has_byte_fallback and (match := _FALLBACK_BYTE.fullmatch(token)):
             byte = int(match[1], 16)
@@ -55,17 +55,19 @@ class Spelling:
         return " ".join(tokens) if decoder is None else decoder.decode(tokens)
 
 
-spelling = lru_cache(maxsize=4)(Spelling)
+token_bytes = lru_cache(maxsize=4)(TokenBytes)
 
 
 class Detokenizer:
     """The text of one sample. Each token is turned into bytes once, so the cost is linear in the length."""
 
     def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], params: SamplingParams) -> None:
-        self._spell = partial(spelling(tokenizer).of, skip_special=params.skip_special_tokens)
-        self._params = params
+        self._bytes_of, self._params = token_bytes(tokenizer).of, params
         # SentencePiece drops the space before a text's first word, but a continuation must keep it.
-        self._follows_text = any(self._spell(token_id) is not None for token_id in reversed(prompt_token_ids))
+        self._follows_text = any(
+            self._bytes_of(token, True, params.skip_special_tokens) is not None
+            for token in reversed(prompt_token_ids)
+        )
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._num_tokens = 0
         self._settled: list[str] = []
@@ -83,7 +85,7 @@ class Detokenizer:
         if self._stopped:
             return True
         self._num_tokens += 1
-        data = self._spell(token_id, follows_text=self._follows_text)
+        data = self._bytes_of(token_id, self._follows_text, self._params.skip_special_tokens)
         self._follows_text |= data is not None
         text = self._held + self._utf8.decode(data or b"")
         if not self._params.stop:
@@ -109,7 +111,7 @@ class Detokenizer:
     def take_new_text(self) -> str:
         """The text since the last call, without half a character or what a stop string might take back."""
         start, self._num_taken = self._num_taken, len(self._settled)
-        return "".join(self._settled[start:])
+        return "".join(self._settled[start : self._num_taken])
 
     def _find_stop(self, text: str) -> int | None:
         """The start of the stop string that is completed first by the text after the held part."""

@@ -2,21 +2,16 @@
 
 import dataclasses
 import math
-import secrets
 from typing import Literal
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from jaxmm.adapters.adapter import Adapter
 from jaxmm.errors import InputError, JaxmmError
-from jaxmm.inputs.prompt import Prompt
 from jaxmm.outputs.detokenizer import Detokenizer
 from jaxmm.outputs.grammar import make_constraint
-from jaxmm.request import Pooling, Result, SamplingParams
-from jaxmm.runtime.runner import StepOutputs
-from jaxmm.runtime.sampler import TokenScore
-from jaxmm.scheduling.sequence import Chunk, Sequence
+from jaxmm.request import Pooling, Result
+from jaxmm.scheduling.sequence import Chunk, Sequence, TokenScore
 
 NOT_FINITE = "The model's output is not finite: its weights or the adapter's overflow."
 
@@ -34,24 +29,22 @@ class Sample:
         if isinstance(schema := sequence.params.json_schema, str):
             stops = sequence.stop_token_ids
             self._constraint = make_constraint(schema, tokenizer, vocab_size=vocab_size, stop_token_ids=stops)
-            sequence.allowed, sequence.needs_own_tokens = self._constraint.allowed(), True
+            sequence.allowed = self._constraint.allowed()
 
-    def advance(self, chunk: Chunk, row: int, outputs: StepOutputs) -> None:
-        """Take the outputs of a step in which `chunk` had this row. A pre-empted prompt starts over."""
-        if row in outputs.prompt_scores:
-            self.prompt_scores[chunk.start :] = outputs.prompt_scores[row]
-        if row in outputs.sampled:
-            self._add_token(outputs.sampled[row])
-        elif row in outputs.pooled:
-            self.pooled = outputs.pooled[row] + (self.pooled if chunk.start else 0)
-            if not np.isfinite(self.pooled).all():
-                self.fail(JaxmmError(NOT_FINITE))
-            elif chunk.is_last:
-                self.finish_reason = "stop"
+    def add_pooled(self, chunk: Chunk, vector: np.ndarray) -> bool:
+        """Returns whether the sample has ended. A pre-empted prompt starts over."""
+        self.pooled = vector + (self.pooled if chunk.start else 0)
+        if not np.isfinite(self.pooled).all():
+            self.fail(JaxmmError(NOT_FINITE))
+        elif chunk.is_last:
+            self.finish_reason = "stop"
+        return bool(self.finish_reason)
 
-    def _add_token(self, sampled: TokenScore) -> None:
+    def add_token(self, sampled: TokenScore) -> bool:
+        """Returns whether the sample has ended."""
         if math.isnan(sampled.logprob):
-            return self.fail(JaxmmError(NOT_FINITE))
+            self.fail(JaxmmError(NOT_FINITE))
+            return True
         sequence = self.sequence
         sequence.scores_prompt = False
         sequence.token_ids.append(sampled.token)
@@ -68,64 +61,29 @@ class Sample:
                 self.fail(error)
         if self.finish_reason:
             self.detokenizer.finish()
+        return bool(self.finish_reason)
 
     def fail(self, error: JaxmmError) -> None:
         self.finish_reason, self.error = "error", error
 
 
+@dataclasses.dataclass(eq=False, kw_only=True)
 class Generation:
-    def __init__(
-        self,
-        prompt: Prompt,
-        params: SamplingParams | Pooling,
-        *,
-        adapter: Adapter | None,
-        adapter_name: str | None,
-        tokenizer: Tokenizer,
-        vocab_size: int,
-        eos_token_ids: frozenset[int],
-        max_model_len: int,
-    ) -> None:
-        self.prompt, self._adapter_name = prompt, adapter_name
-        self._pooling = params if isinstance(params, Pooling) else None
-        params = SamplingParams() if isinstance(params, Pooling) else params
-        if (length := len(prompt.token_ids)) + (not self._pooling) > max_model_len:
-            features = sum(span.image.num_features for span in prompt.images)
-            images = f", {features} of them for images" if features else ""
-            problem = "is too long" if self._pooling else "leaves no room for an answer"
-            raise InputError(
-                f"The prompt has {length} tokens{images}, which {problem}: max_model_len is {max_model_len}."
-            )
-        max_length = (
-            length if self._pooling else min(length + (params.max_tokens or max_model_len), max_model_len)
-        )
-        seed = secrets.randbits(64) if params.seed is None else params.seed
-        stop_token_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else eos_token_ids)
-        sequences = [
-            Sequence(
-                token_ids=list(prompt.token_ids),
-                images=prompt.images,
-                positions=prompt.positions,
-                max_length=max_length,
-                pooling=self._pooling.kind if self._pooling else None,
-                adapter=adapter,
-                params=params,
-                stop_token_ids=stop_token_ids,
-                seed=seed,
-                sample_index=index,
-                scores_prompt=params.prompt_logprobs is not None and index == 0,
-            )
-            for index in range(params.n)
-        ]
-        self.samples = [Sample(sequence, tokenizer, vocab_size) for sequence in sequences]
+    """A request that was refused has no samples."""
+
+    samples: list[Sample] = dataclasses.field(default_factory=list)
+    refusal: JaxmmError | None = None
+    pooling: Pooling | None = None
+    adapter_name: str | None = None
+    registered: object = None  # its adapter, for which the device keeps room while anything refers to it
 
     @property
     def finished(self) -> bool:
-        return bool(self.samples[0].finish_reason) and all(sample.finish_reason for sample in self.samples)
+        return all(sample.finish_reason for sample in self.samples)
 
     @property
     def error(self) -> JaxmmError | None:
-        return next((sample.error for sample in self.samples if sample.error), None)
+        return next((sample.error for sample in self.samples if sample.error), self.refusal)
 
     def result(self) -> Result:
         results = [self._sample_result(sample) for sample in self.samples]
@@ -138,14 +96,14 @@ class Generation:
             text=sample.detokenizer.text,
             token_ids=sequence.token_ids[sequence.prompt_length :],
             finish_reason=sample.finish_reason,
-            adapter=self._adapter_name,
+            adapter=self.adapter_name,
             prompt_token_ids=sequence.token_ids[: sequence.prompt_length],
             cached_tokens=sequence.cached_tokens or 0,
         )
-        if self._pooling:
-            vector = sample.pooled / (sequence.prompt_length if self._pooling.kind == "mean" else 1)
+        if self.pooling:
+            vector = sample.pooled / (sequence.prompt_length if self.pooling.kind == "mean" else 1)
             result.embedding = (
-                vector / max(float(np.linalg.norm(vector)), 1e-12) if self._pooling.normalize else vector
+                vector / max(float(np.linalg.norm(vector)), 1e-12) if self.pooling.normalize else vector
             )
         if params.logprobs is not None:
             result.logprobs = [score.logprob for score in sample.scores]

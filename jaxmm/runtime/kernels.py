@@ -1,4 +1,4 @@
-"""Choosing between the GPU kernels and their XLA twins, and checking one against the other on the device."""
+"""Choosing between the GPU kernels and plain XLA, and checking one against the other on the device."""
 
 import contextlib
 import logging
@@ -101,7 +101,7 @@ class KernelChoice:
         if backend == "xla" or not isinstance(layer, Linear):
             return
         if lora.unsupported(in_features=layer.in_features, parts=layer.parts, rank=rank, backend=backend):
-            return  # this projection alone takes the twin
+            return  # this projection alone takes the XLA version
         if (shape := (layer.in_features, layer.parts, rank)) not in self._checked_lora_shapes:
             cases = [partial(_lora_case, *shape, rows) for rows in (64, 320)]  # low tiles, and full ones
             if not all(self._agrees("multi-LoRA", case, backend) for case in cases):
@@ -114,7 +114,7 @@ class KernelChoice:
         if problem and self._option == "pallas":
             raise JaxmmError(f"The {name} kernel {problem}. Use kernels='auto' or 'xla'.")
         if problem:
-            logger.warning("The %s kernel %s; using its XLA twin.", name, problem)
+            logger.warning("The %s kernel %s; using its XLA version.", name, problem)
         return not problem
 
 
@@ -144,14 +144,14 @@ def _why_no_kernels(backend: Backend, config: DecoderConfig, device: Any, dtype:
 
 
 def _compare(case: Callable[[Any], Any], backend: str) -> str | None:
-    """What is wrong with a version, judged by its twin's result for the same random operands."""
+    """What is wrong with a version, judged by the XLA version's result for the same random operands."""
     expected = np.asarray(case("xla"), np.float32)
     try:
         found = np.asarray(case(backend), np.float32)
     except Exception as error:  # Compilers and drivers fail with errors of many kinds.
         return f"cannot run ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
     error_norms, norms = np.linalg.norm(found - expected, axis=-1), np.linalg.norm(expected, axis=-1)
-    return None if (error_norms <= TOLERANCE * norms).all() else "differs from its XLA twin"
+    return None if (error_norms <= TOLERANCE * norms).all() else "differs from its XLA version"
 
 
 def _normal(seed: int, *shape: int, scale: float = 1) -> Any:

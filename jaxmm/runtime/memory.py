@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,13 @@ import psutil
 
 from jaxmm.adapters.adapter import Needs
 from jaxmm.adapters.banks import BankLayout, padded_rank
-from jaxmm.engine.options import Options
 from jaxmm.errors import InputError
 from jaxmm.models.family import Model, linears, modules
 from jaxmm.runtime.device import memory_share
 from jaxmm.scheduling.sequence import PAGE_SIZE, pages_for
+
+if TYPE_CHECKING:
+    from jaxmm.engine.options import Options
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +28,8 @@ CPU_POOL_BYTES = 2**30
 STAGED_ADAPTERS = 2
 MIN_PLANNED_RANK = 16
 SHORTEST_CONTEXT = 4096
+# Media features get a sixteenth of the weights' size, up to this. One whole sequence's always fit.
+FEATURE_POOL_BYTES = 512 * 2**20
 
 
 class MemoryPlan(NamedTuple):
@@ -40,6 +44,8 @@ class MemoryPlan(NamedTuple):
     max_loras: int
     step_tokens: int
     tower_buckets: list[int]
+    feature_rows: int
+    max_idle_pages: int  # with more of them cached, pages are reused before new ones take memory
 
 
 def free_bytes(device: Any, utilization: float) -> int:
@@ -51,7 +57,7 @@ def free_bytes(device: Any, utilization: float) -> int:
 
 
 def adapter_bytes(
-    shares: Mapping[str, Any],
+    layers: Mapping[str, Any],
     layout: BankLayout,
     needs: Sequence[Needs],
     slots: int,
@@ -61,19 +67,19 @@ def adapter_bytes(
     """The banks, and the whole tensors of the adapters that have the most of them."""
     held = slots + STAGED_ADAPTERS
     whole = [each.whole_values - each.head_values + each.head_values // shards for each in needs]
-    return layout.slot_bytes(shares, dtype) * held + sum(sorted(whole, reverse=True)[:held]) * dtype.itemsize
+    return layout.slot_bytes(layers, dtype) * held + sum(sorted(whole, reverse=True)[:held]) * dtype.itemsize
 
 
 def plan_memory(
     model: Model,
-    options: Options,
+    options: "Options",
     *,
     free: int,
     on_cpu: bool,
     needs: Sequence[Needs] = (),
     max_image_features: int | None = None,
 ) -> MemoryPlan:
-    """Plan for one device's abstract share of a model, leaving room for later LoRA on every linear layer."""
+    """Plan for one device's abstract shard of a model, leaving room for later LoRA on every linear layer."""
     config, step_tokens = model.decoder.config, options.step_tokens(on_cpu)
     max_model_len = options.max_model_len or config.max_positions
     if max_model_len > config.max_positions:
@@ -89,11 +95,19 @@ def plan_memory(
         largest_image = min(max_model_len, max_image_features or max_model_len)
         return model.tower.buckets(step_tokens, largest_image) if model.tower else []
 
+    feature_size = config.hidden_size * (model.tower.num_outputs if model.tower else 0)
+
+    def feature_rows(dtype: np.dtype) -> int:
+        values = min(weights // 16, FEATURE_POOL_BYTES // dtype.itemsize)
+        return max(max_model_len, values // feature_size) if feature_size else 0
+
     def fixed_bytes(dtype: np.dtype) -> tuple[int, int]:
         """All but the pool, and the adapters' part of that."""
         adapters = adapter_bytes(modules(model), layout, needs, options.max_loras, dtype, config.shards)
         workspace = _workspace_bytes(model, options, step_tokens, tower_buckets(), dtype)
-        return weights * dtype.itemsize + adapters + workspace, adapters
+        return (
+            weights + feature_rows(dtype) * feature_size
+        ) * dtype.itemsize + adapters + workspace, adapters
 
     fits = on_cpu and fixed_bytes(np.dtype(np.float32))[0] + CPU_POOL_BYTES <= free
     dtype = jnp.dtype(("float32" if fits else "bfloat16") if options.dtype == "auto" else options.dtype)
@@ -141,11 +155,13 @@ def plan_memory(
         max_loras=options.max_loras,
         step_tokens=step_tokens,
         tower_buckets=tower_buckets(),
+        feature_rows=feature_rows(dtype),
+        max_idle_pages=num_pages // 4 if on_cpu and not options.kv_cache_memory_bytes else num_pages,
     )
 
 
 def _workspace_bytes(
-    model: Model, options: Options, step_tokens: int, tower_buckets: list[int], dtype: np.dtype
+    model: Model, options: "Options", step_tokens: int, tower_buckets: list[int], dtype: np.dtype
 ) -> int:
     """A generous estimate of the temporary memory of the largest program, and the sampler's history."""
     config = model.decoder.config

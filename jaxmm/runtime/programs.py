@@ -1,115 +1,79 @@
-"""Compiling the programs of step.py for each bucket, on one device or on several."""
+"""Compiling programs, now or in the background, and running them on one device or on several."""
 
 import logging
 import math
-import time
-from collections.abc import Callable, Hashable
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxmm.adapters.banks import Banks
-from jaxmm.layers.basic import AXIS
-from jaxmm.models.family import modules
 from jaxmm.runtime.kernels import KernelChoice, Kernels
-from jaxmm.runtime.parameters import Flat
-from jaxmm.runtime.sharding import Sharding
-from jaxmm.runtime.step import run_tower
+from jaxmm.runtime.shapes import Program, Shapes
 
 logger = logging.getLogger(__name__)
 
 # In bfloat16, the default order of operations holds float32 copies of all of a program's weights at once.
 CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-# The XLA twins read pages and slots in place, by sums of products. These keep such sums in one fused loop
+# The XLA versions read pages and slots in place, by sums of products. These keep such sums in one fused loop
 # with their gathers, and keep barriers until after fusion. A tower's softmax is faster without them.
 CPU_FUSION_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cse_barrier_expander",
 }
-
-
-class Call(NamedTuple):
-    """A program's arguments. The paths in `banks` start at the module."""
-
-    program: Callable[..., Any]
-    module: Flat
-    banks: Banks
-    state: Any
-    batch: Any  # small NumPy arrays, which travel as one
-    arrays: tuple[Any, ...]
-
-
-def _as_words(batch: Any) -> np.ndarray:
-    leaves = jax.tree.leaves(batch)
-    return np.concatenate([leaf if leaf.dtype == bool else leaf.view(np.int32) for leaf in leaves], axis=None)
-
-
-def _from_words(words: jax.Array, structure: Any, leaves: tuple[tuple[tuple[int, ...], Any], ...]) -> Any:
-    pieces = jnp.split(words, np.cumsum([math.prod(shape) for shape, _ in leaves[:-1]], dtype=int))
-    return structure.unflatten(
-        (piece != 0 if dtype == np.bool_ else piece.view(dtype)).reshape(shape)
-        for piece, (shape, dtype) in zip(pieces, leaves, strict=True)
-    )
+COMPILERS = min(4, os.cpu_count() or 1)
 
 
 @partial(jax.jit, static_argnums=range(5), donate_argnames="state")
 def _run(
-    program: Callable[..., Any],
+    function: Callable[..., Any],
     kernels: Kernels,
     structure: Any,
-    batch_layout: tuple[Any, Any],
+    batch_layout: tuple[Any, tuple[Any, ...]],
     sharding: tuple[Any, tuple[PartitionSpec, ...]] | None,
-    weights: list[jax.Array],
-    banks: Banks,
+    leaves: list[jax.Array],
     state: Any,
     words: jax.Array,
     arrays: tuple[Any, ...],
 ) -> Any:
-    def on_one_device(
-        weights: list[jax.Array], banks: Banks, state: Any, words: jax.Array, arrays: Any
-    ) -> Any:
-        module = jax.tree.unflatten(structure, weights)
-        for path, layer in modules(module).items():
-            if path in banks:
-                layer.banks = banks[path]
-        return program(module, state, _from_words(words, *batch_layout), *arrays, kernels=kernels)
+    def on_one_device(leaves: list[jax.Array], state: Any, words: jax.Array, arrays: Any) -> Any:
+        batch, fields = batch_layout
+        pieces = jnp.split(words, np.cumsum([math.prod(shape) for shape, _ in fields[:-1]], dtype=int))
+        values = (
+            each.view(dtype).reshape(shape) for each, (shape, dtype) in zip(pieces, fields, strict=True)
+        )
+        return function(structure.unflatten(leaves), state, batch.unflatten(values), *arrays, kernels=kernels)
 
-    arguments = (weights, banks, state, words, arrays)
+    arguments = (leaves, state, words, arrays)
     if sharding is None:
         return on_one_device(*arguments)
-    mesh, flat_specs = sharding
-    specs = jax.tree.unflatten(jax.tree.structure(arguments), flat_specs)
-    outputs = PartitionSpec()
-    if program is run_tower:  # data-parallel: each device has a call of its own
-        specs, outputs = (*specs[:-1], PartitionSpec(AXIS)), PartitionSpec(AXIS)
+    specs = jax.tree.unflatten(jax.tree.structure(arguments), sharding[1])
+    out_specs = (specs[1], PartitionSpec())
     mapped = jax.shard_map(
-        on_one_device, mesh=mesh, in_specs=specs, out_specs=(specs[2], outputs), check_vma=False
+        on_one_device, mesh=sharding[0], in_specs=specs, out_specs=out_specs, check_vma=False
     )
     return mapped(*arguments)
 
 
-def lower(call: Call, kernels: Kernels, mesh: Any) -> Any:
-    leaves, structure = jax.tree.flatten(call.batch)
-    layout = (structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
-    arguments = (call.module.leaves, call.banks, call.state, _as_words(call.batch), call.arrays)
-    shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments)]
-    specs = tuple(getattr(each, "spec", PartitionSpec()) for each in shardings)
-    return _run.lower(
-        call.program, kernels, call.module.structure, layout, mesh and (mesh, specs), *arguments
-    )
-
-
-def _known(options: dict[str, str]) -> dict[str, str]:
-    """The options only tune, so one that a later XLA has dropped must not stop the engine."""
-    return {name: value for name, value in options.items() if _is_known(name, value)}
+def lower(program: Program, shapes: Shapes, kernels: Kernels) -> Any:
+    function, batch, arguments = shapes.of(program)
+    fields, structure = jax.tree.flatten(batch)
+    layout = (structure, tuple((each.shape, each.dtype) for each in fields))
+    # A bank may have been donated since, but it still knows its shape.
+    leaves = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in program.module.leaves]
+    mesh = shapes.sharding.mesh
+    sharding = mesh and (mesh, tuple(each.sharding.spec for each in jax.tree.leaves((leaves, arguments))))
+    return _run.lower(function, kernels, program.module.structure, layout, sharding, leaves, *arguments)
 
 
 @cache
 def _is_known(name: str, value: str) -> bool:
+    """The options only tune, so one that a later XLA has dropped must not stop the engine."""
     try:
         jax.jit(lambda: None).lower().compile({name: value})
     except jax.errors.JaxRuntimeError as error:
@@ -119,34 +83,55 @@ def _is_known(name: str, value: str) -> bool:
 
 
 class Programs:
-    """Each is compiled at its first use for a bucket, and again after `forget`."""
+    def __init__(self, shapes: Shapes, choice: KernelChoice) -> None:
+        self._shapes, self._choice = shapes, choice
+        self.compiled: dict[tuple[Any, ...], Any] = {}
+        self._compiling: dict[tuple[Any, ...], Future[None]] = {}
+        self._compilers = ThreadPoolExecutor(COMPILERS, thread_name_prefix="jaxmm-compiler")
 
-    def __init__(self, choice: KernelChoice, sharding: Sharding) -> None:
-        self._choice, self._mesh = choice, sharding.mesh
-        self._on_cpu = sharding.on_cpu
-        self.compiled: dict[tuple[Hashable, ...], Any] = {}  # by module, a description, and any variant
+    def run(self, program: Program, state: Any, words: Any, *arrays: Any) -> Any:
+        """Returns the new state and the outputs, without waiting for either."""
+        if (key := program.key) not in self.compiled:
+            self.compile([program])
+        with self._choice.context():
+            return self.compiled[key](program.module.leaves, state, words, arrays)
 
-    def forget(self, changed_modules: set[str]) -> None:
-        if stale := [key for key in self.compiled if key[0] in changed_modules]:
-            logger.info(
-                "This adapter has new layers, features or a larger rank: programs will be compiled again."
-            )
-        for key in stale:
+    def compile(self, programs: Iterable[Program]) -> None:
+        """Compile side by side, and wait."""
+        futures = {each.key: self._start(each) for each in programs if each.key not in self.compiled}
+        try:
+            for future in futures.values():
+                future.result()
+        except BaseException:
+            for key, future in futures.items():
+                if future.cancel() or future.done():
+                    self._compiling.pop(key, None)
+            raise
+
+    def are_ready(self, programs: Iterable[Program]) -> bool:
+        """Whether `run` would not wait for any. Those that are missing are compiled in the background."""
+        return all([each.key in self.compiled or self._start(each).done() for each in programs])  # noqa: C419
+
+    def choose(self, options: Iterable[list[Program]], hurried: bool) -> list[Program]:
+        """The first option. If `hurried`, the first that is compiled, while the very first compiles."""
+        best = next(options := iter(options))
+        if not hurried or self.are_ready(best):
+            return best
+        return next((each for each in options if all(x.key in self.compiled for x in each)), best)
+
+    def forget(self, signatures: set[int]) -> None:
+        for key in [key for key in list(self.compiled) if key[-1] in signatures]:
             del self.compiled[key]
 
-    def compile(self, key: tuple[Hashable, ...], call: Call) -> Any:
-        if key not in self.compiled:
-            logger.info("Compiling the %s for %s (kept for later runs)...", *key[:2])
-            start = time.perf_counter()
-            options = CPU_OPTIONS if call.program is run_tower else CPU_OPTIONS | CPU_FUSION_OPTIONS
-            with self._choice.context():
-                lowered = lower(call, self._choice.kernels, self._mesh)
-                self.compiled[key] = lowered.compile(_known(options) if self._on_cpu else {})
-            logger.debug("That took %.1f s.", time.perf_counter() - start)
-        return self.compiled[key]
+    def _start(self, program: Program) -> Future[None]:
+        future = self._compiling.get(program.key)
+        if future is None or (future.done() and not future.exception()):
+            future = self._compiling[program.key] = self._compilers.submit(self._compile, program)
+        return future
 
-    def run(self, key: tuple[Hashable, ...], call: Call) -> Any:
-        """Returns the new state and the outputs, without waiting for either."""
-        compiled = self.compile(key, call)
+    def _compile(self, program: Program) -> None:
+        logger.info("Compiling the %s for a bucket of %d (kept for later runs)...", *program[:2])
+        options = CPU_OPTIONS if program.kind == "tower" else CPU_OPTIONS | CPU_FUSION_OPTIONS
+        options = dict(each for each in options.items() if self._shapes.sharding.on_cpu and _is_known(*each))
         with self._choice.context():
-            return compiled(call.module.leaves, call.banks, call.state, _as_words(call.batch), call.arrays)
+            self.compiled[program.key] = lower(program, self._shapes, self._choice.kernels).compile(options)

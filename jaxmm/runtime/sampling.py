@@ -1,5 +1,6 @@
-"""Choosing tokens inside the step. Options are arrays, and a stage that no row asks for is skipped."""
+"""Choosing tokens inside the step, by the simplest of three samplers that serves all its rows."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import jax
@@ -8,23 +9,34 @@ from jax import lax
 
 from jaxmm.request import MAX_LOGPROBS
 
-# A seat's history [vocab] int32 holds two flags for each token, and above them its count in the output.
+# A row's history [vocab] int32 holds two flags for each token, and above them its count in the output.
 IN_PROMPT, IS_STOP, ONE_OUTPUT = 1, 2, 4
 
 
-class SamplingBatch(NamedTuple):
-    """One entry for each sampled row. Zeros everywhere are a greedy row that asks for nothing."""
+class Sampler(IntEnum):
+    """Each can do all that the one before can. Only FULL has branches and loops, for which a GPU waits."""
 
-    seat: jax.Array  # out of bounds in unused rows
+    GREEDY = 0
+    PLAIN = 1  # temperature and min-p
+    FULL = 2  # top-k, top-p, penalties, grammars and top log-probabilities, each skipped if no row asks
+
+
+class SamplingBatch(NamedTuple):
+    """Each is [rows]. Zeros everywhere are a greedy row that asks for nothing."""
+
+    row: jax.Array  # of the sampler's state; out of bounds in unused rows
+    length: jax.Array  # of the sequence
     temperature: jax.Array
+    min_p: jax.Array
+    seed_high: jax.Array
+    seed_low: jax.Array
+    sample_index: jax.Array
     top_k: jax.Array  # 0 keeps all
     top_p: jax.Array  # 0 keeps all
-    min_p: jax.Array
-    entropy: jax.Array  # [rows, 4] uint32: the seed's two halves, the sample's index and the position
     wants_top: jax.Array
     constrained: jax.Array
-    uses_history: jax.Array  # the fields below count only where this is set
-    bans_stop: jax.Array
+    history_until: jax.Array  # the fields below count only at shorter lengths
+    min_length: jax.Array
     presence_penalty: jax.Array
     frequency_penalty: jax.Array
     repetition_penalty: jax.Array
@@ -35,37 +47,41 @@ class Scores(NamedTuple):
 
     tokens: jax.Array  # [rows]
     logprobs: jax.Array  # [rows]
-    top_tokens: jax.Array  # [rows, MAX_LOGPROBS]
-    top_logprobs: jax.Array  # [rows, MAX_LOGPROBS]
+    top: tuple[jax.Array, jax.Array] | None  # tokens and log-probabilities [rows, MAX_LOGPROBS]
 
 
-def score(logits: jax.Array, tokens: jax.Array, wants_top: jax.Array) -> Scores:
+def score(logits: jax.Array, tokens: jax.Array, wants_top: jax.Array | None) -> Scores:
     """logits [rows, vocab] float32; the likeliest tokens are zeros unless `wants_top` []."""
     normaliser = jax.nn.logsumexp(logits, axis=1, keepdims=True)
+    logprobs = (jnp.take_along_axis(logits, tokens[:, None], axis=1) - normaliser)[:, 0]
+    if wants_top is None:
+        return Scores(tokens, logprobs, None)
     shape = (len(logits), min(MAX_LOGPROBS, logits.shape[1]))
     top_logits, top_tokens = lax.cond(
         wants_top,
         lambda: tuple(lax.top_k(logits, shape[1])),
         lambda: (jnp.zeros(shape, logits.dtype), jnp.zeros(shape, jnp.int32)),
     )
-    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)
-    return Scores(tokens, (chosen - normaliser)[:, 0], top_tokens, top_logits - normaliser)
+    return Scores(tokens, logprobs, (top_tokens, top_logits - normaliser))
 
 
 def sample(
-    logits: jax.Array, history: jax.Array, batch: SamplingBatch, allowed: jax.Array | None
+    sampler: Sampler, logits: jax.Array, batch: SamplingBatch, history: jax.Array, allowed: jax.Array
 ) -> tuple[Scores, jax.Array]:
-    """logits [rows, vocab] float32 -> the chosen tokens, and `history` [seats, vocab] with them counted.
+    """logits [rows, vocab] float32 -> the chosen tokens, and `history` [rows, vocab] with them counted.
 
-    `allowed` [rows, vocab / 32] has a bit for each token. It is None if every row just takes the likeliest,
-    which makes a program of its own that compiles faster and needs a fraction of the memory.
+    `allowed` [rows, vocab / 32] has a bit for each token. Only FULL is given it and the history.
     """
-    if allowed is None:
-        return score(logits, _argmax(logits), batch.wants_top.any()), history
-    shaped = lax.cond(batch.uses_history.any(), lambda: _penalise(logits, history, batch), lambda: logits)
+    if sampler < Sampler.FULL:
+        tokens = _draw(logits, batch, cut=False) if sampler == Sampler.PLAIN else _argmax(logits)
+        return score(logits, tokens, None), history
+    uses_history = batch.length < batch.history_until
+    shaped = lax.cond(uses_history.any(), lambda: _penalise(logits, history, batch), lambda: logits)
     shaped = _constrain(shaped, allowed, batch)
-    tokens = lax.cond(batch.temperature.any(), lambda: _draw(shaped, batch), lambda: _argmax(shaped))
-    history = history.at[batch.seat, tokens].add(jnp.where(batch.uses_history, ONE_OUTPUT, 0), mode="drop")
+    tokens = lax.cond(
+        batch.temperature.any(), lambda: _draw(shaped, batch, cut=True), lambda: _argmax(shaped)
+    )
+    history = history.at[batch.row, tokens].add(jnp.where(uses_history, ONE_OUTPUT, 0), mode="drop")
     return score(logits, tokens, batch.wants_top.any()), history
 
 
@@ -77,35 +93,39 @@ def _argmax(values: jax.Array) -> jax.Array:
 
 def _constrain(logits: jax.Array, allowed: jax.Array, batch: SamplingBatch) -> jax.Array:
     bits = ((allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1).reshape(len(logits), -1)
-    return jnp.where(batch.constrained[:, None] & (bits[:, : logits.shape[1]] == 0), -jnp.inf, logits)
+    return jnp.where((batch.constrained[:, None] != 0) & (bits[:, : logits.shape[1]] == 0), -jnp.inf, logits)
 
 
 def _penalise(logits: jax.Array, history: jax.Array, batch: SamplingBatch) -> jax.Array:
-    history = jnp.where(batch.uses_history[:, None], history[batch.seat, : logits.shape[1]], 0)
+    history = jnp.where((batch.length < batch.history_until)[:, None], history[batch.row], 0)
     counts, repetition = history // ONE_OUTPUT, batch.repetition_penalty[:, None]
     seen = (history & ~IS_STOP) != 0
     logits = jnp.where(seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
     logits -= batch.frequency_penalty[:, None] * counts + batch.presence_penalty[:, None] * (counts > 0)
-    return jnp.where(batch.bans_stop[:, None] & ((history & IS_STOP) != 0), -jnp.inf, logits)
+    return jnp.where(
+        (batch.length < batch.min_length)[:, None] & ((history & IS_STOP) != 0), -jnp.inf, logits
+    )
 
 
-def _draw(logits: jax.Array, batch: SamplingBatch) -> jax.Array:
-    """Temperature, top-k, top-p and min-p in transformers' order, then a Gumbel-max draw."""
+def _draw(logits: jax.Array, batch: SamplingBatch, *, cut: bool) -> jax.Array:
+    """Temperature, top-k and top-p if `cut`, and min-p, in transformers' order, then a Gumbel-max draw."""
     random = batch.temperature > 0
     scaled = (logits - logits.max(axis=1, keepdims=True)) / jnp.where(random, batch.temperature, 1)[:, None]
     weights = jnp.exp(scaled)
-    depths = lax.bitcast_convert_type(jnp.abs(scaled), jnp.int32)  # ordered as the distances to the best are
-    kept = _shallowest(depths, jnp.ones_like(weights), batch.top_k.astype(jnp.float32))
-    kept_weights = jnp.where(kept, weights, 0)
-    kept &= _shallowest(depths, kept_weights, batch.top_p * kept_weights.sum(axis=1))
-    kept &= weights >= batch.min_p[:, None]
+    kept = weights >= batch.min_p[:, None]
+    if cut:
+        depths = lax.bitcast_convert_type(jnp.abs(scaled), jnp.int32)  # ordered as distances to the best are
+        in_top_k = _shallowest(depths, jnp.ones_like(weights), batch.top_k.astype(jnp.float32))
+        masses = jnp.where(in_top_k, weights, 0)
+        kept &= in_top_k & _shallowest(depths, masses, batch.top_p * masses.sum(axis=1))
 
     def noise(entropy: jax.Array) -> jax.Array:
         key = jax.random.wrap_key_data(entropy[:2], impl="threefry2x32")
         key = jax.random.fold_in(jax.random.fold_in(key, entropy[2]), entropy[3])
         return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
 
-    drawn = jnp.where(kept, scaled + jax.vmap(noise)(batch.entropy), -jnp.inf)
+    entropy = jnp.stack([batch.seed_high, batch.seed_low, batch.sample_index, batch.length], axis=1)
+    drawn = jnp.where(kept, scaled + jax.vmap(noise)(entropy.view(jnp.uint32)), -jnp.inf)
     return _argmax(jnp.where(random[:, None], drawn, logits))
 
 

@@ -1,6 +1,10 @@
-"""Putting arrays on one device, or each device's share on each of several."""
+"""Putting arrays on one device, or each device's shard on each of several."""
 
+import ctypes
+import mmap
+import sys
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -16,7 +20,7 @@ from jaxmm.models.family import Model
 Shape = tuple[int, ...]
 
 
-def one_share(model: Model, shards: int, available: int) -> Model:
+def model_shard(model: Model, shards: int, available: int) -> Model:
     """The abstract model that each device runs. The tower is whole on every one."""
     config = model.decoder.config
     possible = [size for size in range(1, config.num_heads + 1) if config.can_shard(size)]
@@ -37,12 +41,14 @@ def one_share(model: Model, shards: int, available: int) -> Model:
 
 
 class Sharding:
-    """An array is split along the axis in which a device's share of it is shorter."""
+    """An array is split along the axis in which a device's shard of it is shorter."""
 
     def __init__(self, devices: Sequence[Any]) -> None:
         self.size, self.on_cpu = len(devices), devices[0].platform == "cpu"
         self.mesh = Mesh(np.array(devices), (AXIS,)) if self.size > 1 else None
         self._single = make_single_device_sharding(devices[0])
+        self.put_whole = put = partial(jax.device_put, device=self.along(None))
+        self.number = cache(lambda value: put(np.int32(value)))  # sent once
 
     def along(self, axis: int | None) -> jax.sharding.Sharding:
         """Split along `axis`; with None, whole on every device."""
@@ -50,36 +56,45 @@ class Sharding:
             return self._single
         return NamedSharding(self.mesh, PartitionSpec(*([] if axis is None else [None] * axis + [AXIS])))
 
-    def abstract(self, share: Shape, dtype: Any, axis: int | None) -> jax.ShapeDtypeStruct:
-        shape = [size * self.size if index == axis else size for index, size in enumerate(share)]
+    def abstract(self, shard: Shape, dtype: Any, axis: int | None = None) -> jax.ShapeDtypeStruct:
+        shape = [size * self.size if index == axis else size for index, size in enumerate(shard)]
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self.along(axis))
 
-    def zeros(self, share: Shape, dtype: Any, axis: int | None = None) -> jax.Array:
-        like = self.abstract(share, dtype, axis)
-        return jnp.zeros(like.shape, dtype, device=like.sharding)
-
-    def put(self, array: np.ndarray, share: Shape, layer: Any = None, layer_share: Any = None) -> jax.Array:
-        """Send each device its `share`. Of a layer that fuses parts, it gets its slice of each."""
-        if (axis := split_axis(array.shape, share)) is None:
-            return jax.device_put(array, self.along(None))
-        parts, shares = getattr(layer, "parts", ()), getattr(layer_share, "parts", ())
-        if parts == shares or len(parts) != len(shares):
-            parts, shares = (array.shape[axis],), (share[axis],)
-        like = self.abstract(share, array.dtype, axis)
+    def put(self, array: np.ndarray, shard: Shape, layer: Any = None, layer_shard: Any = None) -> jax.Array:
+        """Send each device its `shard`. Of a layer that fuses parts, it gets its slice of each."""
+        if (axis := split_axis(array.shape, shard)) is None:
+            return self.put_whole(array)
+        parts, shards = getattr(layer, "parts", ()), getattr(layer_shard, "parts", ())
+        if parts == shards or len(parts) != len(shards):
+            parts, shards = (array.shape[axis],), (shard[axis],)
+        like = self.abstract(shard, array.dtype, axis)
 
         def own_slice(index: Any) -> np.ndarray:
-            device, rows = index[axis].start // share[axis], []
-            for end, part, own in zip(np.cumsum(parts), parts, shares, strict=True):
-                # With fewer KV heads than devices, neighbours share one. A vocabulary's last row pads it.
-                is_shared = len(parts) > 1 or own * self.size >= 2 * part
-                first = end - part + own * (device * (part // own) // self.size if is_shared else device)
+            device, rows = index[axis].start // shard[axis], []
+            for end, part, own in zip(np.cumsum(parts), parts, shards, strict=True):
+                # With fewer KV heads than devices, neighbours hold one. A vocabulary's last row pads it.
+                is_copied = len(parts) > 1 or own * self.size >= 2 * part
+                first = end - part + own * (device * (part // own) // self.size if is_copied else device)
                 rows.append(np.minimum(np.arange(first, first + own), end - 1))
             return array.take(np.concatenate(rows), axis)
 
         return jax.make_array_from_callback(like.shape, like.sharding, own_slice)
 
 
-def split_axis(whole: Shape, share: Shape) -> int | None:
+def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+    """On Linux, a CPU's array takes memory only as it is written."""
+    array = jnp.zeros(like.shape, like.dtype, device=like.sharding)
+    for part in array.addressable_shards if sys.platform == "linux" and like.size > 2**20 else ():
+        if part.device.platform == "cpu":
+            address = part.data.block_until_ready().unsafe_buffer_pointer()
+            lead = -address % mmap.PAGESIZE
+            length = (part.data.nbytes - lead) // mmap.PAGESIZE * mmap.PAGESIZE
+            # The kernel takes these pages back, and gives zeros for them when they are next touched.
+            ctypes.CDLL(None).madvise(*map(ctypes.c_size_t, (address + lead, length)), mmap.MADV_DONTNEED)
+    return array
+
+
+def split_axis(whole: Shape, shard: Shape) -> int | None:
     return next(
-        (axis for axis, sizes in enumerate(zip(whole, share, strict=True)) if len(set(sizes)) > 1), None
+        (axis for axis, sizes in enumerate(zip(whole, shard, strict=True)) if len(set(sizes)) > 1), None
     )

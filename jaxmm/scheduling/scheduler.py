@@ -5,12 +5,14 @@ sequence, so the first always advances. One that waits for an adapter slot lets 
 `max_num_seqs` of them, so none starves.
 """
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+from jaxmm.scheduling.media import MediaCache
 from jaxmm.scheduling.pool import Pool
-from jaxmm.scheduling.sequence import NO_SEAT, NO_SLOT, PAGE_SIZE, Chunk, Sequence, pages_for
+from jaxmm.scheduling.sequence import NO_ROW, NO_SLOT, PAGE_SIZE, Chunk, Sequence, pages_for
 
 LOOKAHEAD = 256
 
@@ -24,10 +26,13 @@ class Scheduler:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         prefix_caching: bool,
+        feature_rows: int = 0,
+        max_idle_pages: int = sys.maxsize,
     ) -> None:
-        self.pages = Pool(num_pages)
+        self.pages = Pool(num_pages, max_idle_pages)
+        self.media = MediaCache(feature_rows)
         self.slots = Pool(max_loras)
-        self.seats = Pool(max_num_seqs)
+        self.rows = Pool(max_num_seqs)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # in order of admission
         self.preemptions = 0
@@ -39,8 +44,9 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Take out a finished or aborted sequence. Its full pages stay in the prefix cache."""
-        if sequence.seat != NO_SEAT:
+        if sequence.row != NO_ROW:
             self.running.remove(sequence)
+            self._publish_pages(sequence)
             self._release(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
@@ -48,51 +54,80 @@ class Scheduler:
     def next_waiting(self) -> Iterator[Sequence]:
         return islice(self.waiting, LOOKAHEAD)
 
-    def schedule(self, can_load: Callable[[Sequence], bool] = lambda _: True) -> list[Chunk]:
+    def schedule(
+        self, can_admit: Callable[[Sequence], bool] = lambda _: True, *, wait_for_media: bool = False
+    ) -> list[Chunk]:
         """The next step's chunks, grouped by adapter slot. The caller must start them before it calls again.
 
-        `can_load` says whether a sequence's adapter may be put in a free slot now.
+        With `wait_for_media`, the step ends before the first running sequence whose media are not encoded.
         """
+        for sequence in self.running:
+            if sequence.features and sequence.num_scheduled >= sequence.prompt_length:
+                self._release_media(sequence)
         chunks: list[Chunk] = []
         budget, preemptions = self._step_tokens, self.preemptions
         while budget:
             if len(chunks) < len(self.running):
                 sequence = self.running[len(chunks)]
-                if sequence.length > len(sequence.pages) * PAGE_SIZE and not self._grow(sequence):
+                if wait_for_media and not all(each.is_encoded for each in sequence.features.values()):
+                    break
+                if sequence.length > len(sequence.pages) * PAGE_SIZE and not self._grow([sequence], 0):
                     self._preempt_youngest()
                     continue
-                chunks.append(chunk := self._next_chunk(sequence, budget))
-                budget -= chunk.end - chunk.start
-            elif self.preemptions > preemptions or not self._admit_next(can_load):
+                start = sequence.num_scheduled
+                end = sequence.num_scheduled = min(sequence.length, start + budget)
+                # Each layer writes before it attends, so a sequence in this very step may share these pages.
+                self._publish_pages(sequence)
+                chunks.append(Chunk(sequence, start, end, end == sequence.length))
+                budget -= end - start
+            elif self.preemptions > preemptions or not self._admit_next(can_admit):
                 break
         return sorted(chunks, key=lambda chunk: chunk.sequence.slot)
 
-    def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
-        start = sequence.num_scheduled
-        end = sequence.num_scheduled = min(sequence.length, start + budget)
-        # Each layer writes before it attends, so a sequence in this very step may share these pages.
-        while self._prefix_caching and (page := sequence.num_published) < end // PAGE_SIZE:
-            if (page + 1) * PAGE_SIZE > len(sequence.token_ids):
-                break  # The host has not seen its last token yet.
+    def reserve_passes(self, chunks: list[Chunk], most: int) -> int:
+        """How many tokens, up to `most`, the step gives each sequence. Takes the pages for them.
+
+        It is more than one only if every running sequence goes on from a token that is on the device.
+        """
+        if most < 2 or sum(start >= len(each.token_ids) for each, start, _, _ in chunks) < len(self.running):
+            return 1
+        # A sequence that stops idles for the rest of its step, so young answers take short steps.
+        age = sum(each.length - each.prompt_length for each in self.running) // len(self.running)
+        passes = min(most, 1 + age // 4, *(each.max_length - each.length for each in self.running))
+        return passes if self._grow(self.running, passes - 1) else 1
+
+    def advance(self, chunks: list[Chunk], passes: int) -> None:
+        """Count the tokens that a started step will give. Sequences that reach their limit make room now."""
+        for sequence, _, _, is_last in chunks:
+            if is_last:
+                sequence.length += passes
+                sequence.num_scheduled += passes - 1
+                if sequence.length >= sequence.max_length:
+                    self.remove(sequence)
+
+    def _publish_pages(self, sequence: Sequence) -> None:
+        """Those that are full, of tokens that the host has seen."""
+        full = min(sequence.num_scheduled, len(sequence.token_ids)) // PAGE_SIZE
+        while self._prefix_caching and (page := sequence.num_published) < full:
             self.pages.publish(sequence.pages[page], sequence.page_key(page))
             sequence.num_published += 1
-        return Chunk(sequence, start, end, end == sequence.length)
 
-    def _grow(self, sequence: Sequence) -> bool:
-        needed = pages_for(sequence.length) - len(sequence.pages)
-        if needed > self.pages.num_free:
+    def _grow(self, sequences: list[Sequence], more_tokens: int) -> bool:
+        needed = [max(0, pages_for(each.length + more_tokens) - len(each.pages)) for each in sequences]
+        if sum(needed) > self.pages.num_free:
             return False
-        sequence.pages += [self.pages.take() for _ in range(needed)]
+        for sequence, count in zip(sequences, needed, strict=True):
+            sequence.pages.extend(self.pages.take() for _ in range(count))
         return True
 
-    def _admit_next(self, can_load: Callable[[Sequence], bool]) -> bool:
+    def _admit_next(self, can_admit: Callable[[Sequence], bool]) -> bool:
         """Admit the first waiting sequence whose adapter has or can get a slot."""
-        for sequence in self.next_waiting() if self.seats.num_free else ():
+        for sequence in self.next_waiting() if self.rows.num_free else ():
             first = self.waiting[0]
-            if sequence is not first and first.overtaken >= self.seats.size:
+            if sequence is not first and first.overtaken >= self.rows.size:
                 break
             has_slot = not sequence.adapter or self.slots.find(sequence.adapter.key) is not None
-            if has_slot or (self.slots.num_free and can_load(sequence)):
+            if (has_slot or self.slots.num_free) and can_admit(sequence):
                 if not self._admit(sequence):
                     break
                 first.overtaken += sequence is not first
@@ -112,22 +147,25 @@ class Scheduler:
         return hits
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Give the sequence a seat, its adapter's slot and its cached pages, if all its tokens will fit."""
+        """Give the sequence a row, its adapter's slot, its cached pages and its media, if all fit."""
         adapter = sequence.adapter
         slot = self.slots.find(adapter.key) if adapter else NO_SLOT
         hits = self._cached_pages(sequence)
         needed = pages_for(len(sequence.token_ids)) - sum(not self.pages.is_free(page) for page in hits)
-        if needed > self.pages.num_free:
+        spans = [span for span in sequence.images if span.token_indices[-1] >= len(hits) * PAGE_SIZE]
+        sizes = {sequence.media_key(span): span.image.num_features for span in spans}
+        if needed > self.pages.num_free or (features := self.media.hold(sizes)) is None:
             return False
         if adapter:
             if slot is None:
                 self.slots.publish(slot := self.slots.take(), adapter.key)
             else:
-                self.slots.share(slot)
+                self.slots.hold(slot)
             sequence.slot = slot
         for page in hits:
-            self.pages.share(page)
-        sequence.pages, sequence.seat = hits, self.seats.take()
+            self.pages.hold(page)
+        sequence.pages.extend(hits)
+        sequence.features, sequence.row = features, self.rows.take()
         sequence.num_scheduled, sequence.num_published = len(hits) * PAGE_SIZE, len(hits)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.num_scheduled
@@ -141,9 +179,14 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         # Last page first, so that eviction eats a cached prefix from its end.
-        for page in reversed(sequence.pages):
-            self.pages.release(page)
+        while sequence.pages:
+            self.pages.release(sequence.pages.pop())
         if sequence.slot != NO_SLOT:
             self.slots.release(sequence.slot)
-        self.seats.release(sequence.seat)
-        sequence.pages, sequence.slot, sequence.seat, sequence.num_scheduled = [], NO_SLOT, NO_SEAT, 0
+        self.rows.release(sequence.row)
+        self._release_media(sequence)
+        sequence.slot, sequence.row, sequence.num_scheduled = NO_SLOT, NO_ROW, 0
+
+    def _release_media(self, sequence: Sequence) -> None:
+        self.media.release(sequence.features.values())
+        sequence.features = {}

@@ -2,18 +2,22 @@
 
 import hashlib
 import sys
+from array import array
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from jaxmm.adapters.adapter import Adapter
 from jaxmm.inputs.prompt import ImageSpan
 from jaxmm.request import SamplingParams
+from jaxmm.scheduling.media import Features
+
+if TYPE_CHECKING:
+    from jaxmm.adapters.adapter import Adapter
 
 PAGE_SIZE = 16
-NO_SLOT = NO_SEAT = -1
+NO_SLOT = NO_ROW = -1
 
 
 def pages_for(num_tokens: int) -> int:
@@ -25,7 +29,7 @@ class Sequence:
     token_ids: list[int]  # the prompt, then what has been generated
     images: list[ImageSpan] = field(default_factory=list)
     positions: np.ndarray | None = None  # [3, prompt tokens], if tokens do not just count from 0
-    adapter: Adapter | None = None
+    adapter: "Adapter | None" = None
     params: SamplingParams = field(default_factory=SamplingParams)
     pooling: Literal["last", "mean"] | None = None
     max_length: int = sys.maxsize
@@ -33,26 +37,26 @@ class Sequence:
     seed: int = 0
     sample_index: int = 0
     scores_prompt: bool = False
-    allowed: np.ndarray | None = None  # a bit for each token that may come next
-    repeatable: bool = True
+    allowed: np.ndarray | None = None  # under a grammar, a bit for each token that may come next
+    streamed: bool = False  # someone waits for each token
+    served: bool = False  # it came over the network, so timing decides its batches anyway
 
     prompt_length: int = field(init=False)
-    length: int = field(init=False)  # with a token that the device has sampled and the host has not seen
-    needs_own_tokens: bool = field(init=False)  # the host must see each token before the next step
+    length: int = field(init=False)  # with tokens that the device has sampled and the host has not seen
     history_until: int = field(init=False)  # at shorter lengths, sampling depends on the tokens so far
     cached_tokens: int | None = field(init=False, default=None)  # at first admission
     overtaken: int = field(init=False, default=0)
-    # Held while running. A seat is a row of the sampler's state.
-    pages: list[int] = field(init=False, default_factory=list)
+    # Held while running:
+    pages: array = field(init=False, default_factory=lambda: array("i"))
+    features: dict[bytes, Features] = field(init=False, default_factory=dict)  # by `media_key`
     slot: int = field(init=False, default=NO_SLOT)
-    seat: int = field(init=False, default=NO_SEAT)
+    row: int = field(init=False, default=NO_ROW)  # of the sampler's state
     num_scheduled: int = field(init=False, default=0)
     num_published: int = field(init=False, default=0)  # pages
     _page_keys: list[bytes] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
         self.length = self.prompt_length = len(self.token_ids)
-        self.needs_own_tokens = bool(self.adapter and self.adapter.embedding)
         params = self.params
         penalised = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         self.history_until = sys.maxsize if penalised else self.prompt_length + params.min_tokens
@@ -62,16 +66,20 @@ class Sequence:
         """A cache hit would skip some."""
         return self.scores_prompt or self.pooling == "mean"
 
+    def media_key(self, span: ImageSpan) -> bytes:
+        """Adapters that leave the tower alone share an item's features."""
+        return span.image.key + ((self.adapter and self.adapter.tower_key) or b"")
+
     def positions_of(self, start: int, end: int) -> np.ndarray:
         """[3, end - start]. Generated tokens count on from the prompt's largest position."""
         assert self.positions is not None
-        generated = np.arange(max(start, self.prompt_length), end) - self.prompt_length + self._next_position
+        generated = np.arange(max(start, self.prompt_length), end) + self.position_shift
         return np.hstack([self.positions[:, start:end], np.tile(generated, (3, 1))])
 
     @cached_property
-    def _next_position(self) -> int:
-        assert self.positions is not None
-        return int(self.positions.max()) + 1
+    def position_shift(self) -> int:
+        """From a generated token's index to its position."""
+        return 0 if self.positions is None else int(self.positions.max()) + 1 - self.prompt_length
 
     def page_key(self, page: int) -> bytes:
         """A hash of all that decides a full page: the adapter, and tokens, positions and images so far."""
@@ -105,3 +113,9 @@ class Chunk(NamedTuple):
     start: int
     end: int
     is_last: bool  # it reaches the end, and so gives a token or an embedding
+
+
+class TokenScore(NamedTuple):
+    token: int
+    logprob: float
+    top: dict[int, float]

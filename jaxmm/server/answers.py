@@ -42,7 +42,7 @@ class Answers:
     def __init__(
         self, engine: Engine, batcher: Batcher, models: Models, metrics: Metrics, policy: ImagePolicy
     ) -> None:
-        self._service, self._batcher = engine._service, batcher
+        self._service, self._batcher = engine.service, batcher
         self._models, self._metrics, self._policy = models, metrics, policy
         self._workers = ThreadPoolExecutor(WORKERS, thread_name_prefix="jaxmm-inputs")
         # Processed images are far larger than their files, so the rest of the queue waits unprepared.
@@ -72,7 +72,7 @@ class Answers:
 
     def _parse(self, url: str, body: bytearray) -> Call:
         call = parse_body(url, read_json(body), base_names=())  # Models resolves the name
-        limit = self._service.max_model_len
+        limit = self._service.plan.max_model_len
         for request, _ in call.tasks:
             if (
                 length := len(all_text([request.prompt, request.messages]))
@@ -87,7 +87,9 @@ class Answers:
         for index, (request, params) in enumerate(call.tasks):
             try:
                 request = guard(dataclasses.replace(request, adapter=adapter), self._policy)
-                generations.append(self._service.prepare(request, params, find))
+                generations.append(
+                    self._service.prepare(request, params, find, streamed=call.stream, served=True)
+                )
             except InputError as error:
                 raise InputError(str(error), index=index if len(call.tasks) > 1 else None) from None
         return generations
@@ -95,7 +97,7 @@ class Answers:
 
 async def _events(call: TextCall, job: Job, tokenizer: Tokenizer, scope: Scope) -> AsyncIterator[str]:
     """Server-sent events. All that a step made for this client goes out in one write."""
-    prompts = [generation.prompt.token_ids for generation in job.generations for _ in generation.samples]
+    prompts = [each.sequence.token_ids[: each.sequence.prompt_length] for each in job.samples]
     writers = [call.chunk_writer(index, prompt, tokenizer) for index, prompt in enumerate(prompts)]
     try:
         async for pieces in job.pieces():

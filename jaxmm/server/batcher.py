@@ -1,4 +1,4 @@
-"""The thread that steps the engine. A step holds the engine's lock, so the event loop never takes it."""
+"""The thread that runs the engine's loop. The event loop never takes the lock that a step holds."""
 
 import asyncio
 import logging
@@ -6,9 +6,8 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 
 from jaxmm.engine import Engine
@@ -33,7 +32,7 @@ class Job:
         self._unfinished = list(generations)
 
     def collect(self) -> bool:
-        """After a step, under the engine's lock. Returns whether there is news for the client."""
+        """After a turn, under the engine's lock. Returns whether there is news for the client."""
         if self.first_token_time is None and self.samples[0].scores:
             self.first_token_time = time.monotonic()
         has_news = False
@@ -75,73 +74,72 @@ class Job:
 
 
 class Batcher:
-    """Jobs join and leave the running batch between steps. `stats` is the engine's state after the last."""
+    """Feeds jobs to the engine's loop, from a thread of its own."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._core = engine, engine._service.core
-        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._engine, self._loop = engine, engine.service.loop
+        # A job comes once to start, and again if it is to be stopped.
+        self._inbox: queue.SimpleQueue[tuple[Job, bool] | None] = queue.SimpleQueue()
         self._jobs: set[Job] = set()
+        self._closed = False
         self._thread = threading.Thread(target=self._run, name="jaxmm-batcher", daemon=True)
-        self.stats = self._read_stats()
         self._thread.start()
 
     @property
     def alive(self) -> bool:
         return self._thread.is_alive()
 
+    @property
+    def stats(self) -> dict[str, Any]:
+        scheduler = self._loop.scheduler
+        return self._engine.stats() | {"running": len(scheduler.running), "waiting": len(scheduler.waiting)}
+
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:
         """Run the job. If the block is left before the job ends, its pages are freed."""
-        self._commands.put(partial(self._add, job))
+        self._inbox.put((job, True))
         try:
             yield
         finally:
             if not isinstance(job.outcome, list):
-                self._commands.put(partial(self._abort, job))
+                self._inbox.put((job, False))
 
     def close(self) -> None:
-        self._commands.put(None)
+        self._inbox.put(None)
         self._thread.join()
 
     def _run(self) -> None:
-        while True:
+        while not self._closed:
             try:
-                if not self._commands.empty() or not (self._jobs or self._core.has_work):
-                    if (command := self._commands.get()) is None:
-                        return
-                    command()
-                    news = []
-                else:
-                    with self._core.lock:
-                        self._core.step()
-                        news = [job for job in self._jobs if job.collect()]
-                self.stats = self._read_stats()
-            except Exception as error:  # The core starts afresh at its next use.
+                for _ in self._loop.run(self._arrivals()):
+                    with self._loop.lock:
+                        self._announce([job for job in self._jobs if job.collect()])
+            except Exception as error:  # The loop starts afresh at its next use.
                 logger.exception("A step failed, and with it %d request(s).", len(self._jobs))
-                news = list(self._jobs)
-                for job in news:
+                for job in self._jobs:
                     job.outcome = error
-            if news:
-                self._jobs.difference_update(job for job in news if job.outcome is not None)
-                with suppress(RuntimeError):  # the loop is closed if the server was stopped by force
-                    news[0].loop.call_soon_threadsafe(_wake, news)  # once a step, however large the batch
+                self._announce(list(self._jobs))
 
-    def _add(self, job: Job) -> None:
-        self._jobs.add(job)
-        for generation in job.generations:
-            self._core.add(generation)
+    def _arrivals(self) -> Iterator[Generation | None]:
+        while not self._closed:
+            if self._jobs and self._inbox.empty():
+                yield None
+            elif (message := self._inbox.get()) is None:
+                self._closed = True
+                self._loop.abort(generation for job in self._jobs for generation in job.generations)
+            elif message[1]:
+                self._jobs.add(message[0])
+                yield from message[0].generations
+            else:
+                self._jobs.discard(message[0])
+                self._loop.abort(message[0].generations)
+                yield None  # so that the loop lets go of them before this thread sleeps
 
-    def _abort(self, job: Job) -> None:
-        self._jobs.discard(job)
-        self._core.abort(job.generations)
-
-    def _read_stats(self) -> dict[str, Any]:
-        with self._core.lock:
-            scheduler = self._core.scheduler
-            return self._engine.stats() | {
-                "running": len(scheduler.running),
-                "waiting": len(scheduler.waiting),
-            }
+    def _announce(self, news: list[Job]) -> None:
+        if news:
+            self._jobs.difference_update(job for job in news if job.outcome is not None)
+            with suppress(RuntimeError):  # the event loop is closed if the server was stopped by force
+                news[0].loop.call_soon_threadsafe(_wake, news)  # once a turn, however large the batch
 
 
 def _wake(jobs: list[Job]) -> None:

@@ -53,7 +53,9 @@ class Metrics:
             self._seconds.labels(route).observe(seconds)
 
     def count_tokens(self, model: str, job: Job, arrival: float) -> None:
-        self._prompt_tokens.labels(model).inc(sum(len(each.prompt.token_ids) for each in job.generations))
+        self._prompt_tokens.labels(model).inc(
+            sum(each.samples[0].sequence.prompt_length for each in job.generations)
+        )
         self._generated_tokens.labels(model).inc(sum(len(sample.scores) for sample in job.samples))
         if job.first_token_time is not None:
             self._first_token.observe(job.first_token_time - arrival)

@@ -15,7 +15,7 @@ class Models:
     """`names` are those under which the command's MODEL, here `source`, is served."""
 
     def __init__(self, engine: Engine, source: str, names: list[str]) -> None:
-        self._engine, self._service, self._names = engine, engine._service, names
+        self._engine, self._service, self._names = engine, engine.service, names
         self._registry, self._created = self._service.registry, int(time.time())
         # If MODEL is an adapter, the engine has registered it as typed, and its names must not mean the base.
         self._main = source if source in self._registry.entries else BASE
@@ -47,7 +47,7 @@ class Models:
             "created": self._created,
             "owned_by": "jaxmm",
             "parent": None if name in (BASE, *self._names) else self._names[0],
-            "max_model_len": self._service.max_model_len,
+            "max_model_len": self._service.plan.max_model_len,
         }
 
     async def load(self, body: Any) -> dict[str, Any]:

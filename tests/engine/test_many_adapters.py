@@ -110,7 +110,7 @@ def test_the_overlapped_loop_matches_the_synchronous_one(tiny_llama, llama_adapt
     samples = []
     for overlap in (True, False):
         with small_engine(tiny_llama, adapters=llama_adapters) as engine:
-            engine._core.overlap = overlap
+            engine.service.loop.overlap = overlap
             samples.append([sample for result in engine.generate(requests) for sample in result.samples])
             assert engine.stats()["preemptions"] > 0
             assert_idle(engine)

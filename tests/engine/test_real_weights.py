@@ -35,7 +35,7 @@ OPTIONS = {
 @pytest.fixture(autouse=True)
 def one_bucket(monkeypatch):
     """Each bucket of a real model takes seconds to compile, and tiny models test the smaller ones."""
-    monkeypatch.setattr("jaxmm.runtime.runner.buckets", lambda largest, on_cpu: [largest])
+    monkeypatch.setattr("jaxmm.runtime.shapes.buckets", lambda largest, on_cpu: [largest])
 
 
 def make_adapters(model, folder, settings):

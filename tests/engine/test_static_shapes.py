@@ -79,8 +79,11 @@ def test_temporary_memory_follows_the_work_and_not_the_limits(vlm_adapters, tmp_
         options = {"adapters": vlm_adapters, "kv_cache_memory_bytes": pages * PAGE_BYTES, **limits}
         with small_engine(model, dtype=dtype, **options) as engine:
             engine.warmup()
-            compiled = engine._core.runner.programs.compiled
-            return {key: program.memory_analysis().temp_size_in_bytes for key, program in compiled.items()}
+            compiled = engine.service.loop.runner.programs.compiled
+            return {
+                key[: 2 + (key[0] == "head")]: program.memory_analysis().temp_size_in_bytes
+                for key, program in compiled.items()
+            }
 
     small = temporary_bytes(pages=32, max_model_len=256, max_loras=2)
     large = temporary_bytes(pages=4096, max_model_len=16384, max_loras=128)
@@ -98,7 +101,8 @@ def test_rows_read_their_adapter_in_place(tiny_llama, tmp_path):
         options = {"adapters": {"a": adapter}, "max_lora_rank": rank, "max_num_batched_tokens": 128}
         with small_engine(tiny_llama, **options) as engine:
             engine.generate(Request(tokens(0, 128), adapter="a"), SamplingParams(max_tokens=1))
-            program = engine._core.runner.programs.compiled["decoder", "128 token(s)"]
+            compiled = engine.service.loop.runner.programs.compiled
+            [program] = [program for key, program in compiled.items() if key[:2] == ("decoder", 128)]
             return program.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(16) < 1.2 * temporary_bytes(2)

@@ -155,7 +155,7 @@ def test_a_missing_extra_is_named(serve, monkeypatch, tmp_path):
 
 def test_a_model_that_is_an_adapter_answers_as_that_adapter():
     registry = SimpleNamespace(entries={"runs/shop": None, "other": None}, default="runs/shop")
-    engine = SimpleNamespace(_service=SimpleNamespace(registry=registry))
+    engine = SimpleNamespace(service=SimpleNamespace(registry=registry))
     for name in ("runs/shop", "alias"):
         models = Models(engine, "runs/shop", [name])
         assert models.names() == [name, "other"]

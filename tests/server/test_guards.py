@@ -138,19 +138,18 @@ def test_under_load_every_answer_matches_its_solo_run(server, engine, adapters):
 
 
 def test_a_step_that_raises_fails_its_requests_and_no_later_ones(engine, monkeypatch):
-    service, params = engine._service, SamplingParams(max_tokens=4, ignore_eos=True)
+    service, params = engine.service, SamplingParams(max_tokens=4, ignore_eos=True)
 
     def step_and_fail():
         monkeypatch.undo()
-        with service.core.between_steps():
-            service.core.step()
-            raise MemoryError
+        service.loop.step()
+        raise MemoryError
 
     async def ask():
         with batcher.running(job := Job([service.prepare("Hello", params)], stream=False)):
             return (await job.results())[0].token_ids
 
-    monkeypatch.setattr(service.core, "step", step_and_fail)
+    monkeypatch.setattr(service.loop, "step", step_and_fail)
     with closing(Batcher(engine)) as batcher:
         with pytest.raises(MemoryError):
             asyncio.run(ask())

@@ -8,7 +8,6 @@ from engine.support import picture
 from random_models.qwen_vl import QWEN2_5_VL_3B, QWEN2_VL_2B, TINY_QWEN2_5_VL, TINY_QWEN2_VL
 from vision.support import MOLMO_7B_D
 
-from jaxmm import Engine
 from jaxmm.engine.options import Options
 from jaxmm.layers.routing import UniformRouting
 from jaxmm.models import family_of
@@ -28,11 +27,9 @@ def encode(tower, inputs):
 
 
 def plan(config, *, max_image_features=None):
-    defaults = Engine.__init__.__kwdefaults__
-    options = Options(**{name: defaults[name] for name in Options.__dataclass_fields__})
     model = build(config)
     return model, plan_memory(
-        model, options, free=CARD_BYTES, on_cpu=False, max_image_features=max_image_features
+        model, Options(), free=CARD_BYTES, on_cpu=False, max_image_features=max_image_features
     )
 
 
@@ -43,13 +40,13 @@ def test_padding_changes_nothing(config):
     rng = np.random.default_rng(0)
     tower = jax.tree.map(lambda leaf: rng.normal(0, 0.2, leaf.shape).astype(np.float32), build(config).tower)
     image = family_of(config).make_image_processor(config, {}, {})(picture(0, 224, 224))
-    (exact,) = tower.calls(image, [], 1)
+    (exact,) = tower.pieces(image)
     assert len(exact["pixels"]) == len(image.pixels) == 256
     padded = tower.blank_inputs(512)
     padded["pixels"] += 100
     for name, values in exact.items():
         padded[name][:256] = values
-    expected, found = (tower.join(image, [np.asarray(encode(tower, each))]) for each in (exact, padded))
+    expected, found = (np.asarray(encode(tower, each))[: image.num_features] for each in (exact, padded))
     np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max(), rtol=0)
 
 

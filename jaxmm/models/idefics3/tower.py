@@ -20,6 +20,7 @@ class Idefics3Tower(Tower):
         self.side = image_size // patch_size
         self.crop_shape = (3, image_size, image_size)
         self.patches_per_crop = self.side**2
+        self.features_per_crop = (self.side // scale_factor) ** 2
         self.patch_embedding = Linear((3, patch_size, patch_size), config.hidden_size, bias=True)
         self.position_embedding = Embedding(self.patches_per_crop, config.hidden_size)
         self.blocks = nnx.List([ViTBlock(config) for _ in range(config.num_layers)])

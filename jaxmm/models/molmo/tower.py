@@ -18,6 +18,7 @@ FEATURE_BLOCKS = (-2, -9)
 
 class MolmoTower(Tower):
     adds_to_embeddings = True
+    features_per_crop = (SIDE // 2) ** 2
 
     def __init__(self, config: ViTConfig, decoder: DecoderConfig) -> None:
         width, joined = config.hidden_size, config.hidden_size * len(FEATURE_BLOCKS)

@@ -1,7 +1,6 @@
 """Qwen2-VL's encoder, which attends over a whole image at once, and its patch merger."""
 
 import math
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -87,12 +86,18 @@ class Qwen2VLTower(Tower):
         layout = np.full((bucket, self.layout_width), PADDING, np.int32)
         return super().blank_inputs(bucket) | {"layout": layout}
 
-    def calls(self, image: ProcessedImage, buckets: list[int], devices: int) -> Iterator[TowerInputs]:
-        # Not from `buckets`: an adapter's own max_pixels may go beyond them.
-        inputs = self.blank_inputs(self.buckets(0, image.num_features)[-1])
+    def num_features(self, bucket: int) -> int:
+        return bucket // self.patches_per_feature
+
+    def pieces(self, image: ProcessedImage) -> list[TowerInputs]:
+        inputs = self.blank_inputs(*self.buckets_for(image, []))
         for name, values in image_inputs(image).items():
             inputs[name][: len(values)] = values
-        yield inputs
+        return [inputs]
+
+    def buckets_for(self, image: ProcessedImage, buckets: list[int]) -> list[int]:
+        # Not from `buckets`: an adapter's own max_pixels may go beyond them.
+        return self.buckets(0, image.num_features)[-1:]
 
     def workspace_bytes(self, bucket: int, itemsize: int) -> int:
         vit = self.config

@@ -1,0 +1,122 @@
+"""What runs on the device. Shapes are static; all else is data.
+
+Each function takes its module, the state that it updates in place, its batch and further arrays, and returns
+the state and its outputs. A step's passes share one batch: `offset` counts the passes before this one.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmm.layers.attention import StepContext
+from jaxmm.layers.basic import AXIS
+from jaxmm.layers.decoder import Decoder, Head
+from jaxmm.layers.rotary import rotation
+from jaxmm.layers.routing import MixedRouting, UniformRouting
+from jaxmm.models.tower import Tower
+from jaxmm.runtime.kernels import Kernels
+from jaxmm.runtime.sampling import Sampler, SamplingBatch, Scores, sample, score
+from jaxmm.scheduling.sequence import PAGE_SIZE
+from pallas_kernels.lora import Segments
+from pallas_kernels.paged_attention import RaggedBatch, plan_attention
+
+OUT_OF_BOUNDS = 2**30  # a write there is dropped, and a read gives the fill value
+
+
+class DecoderBatch(NamedTuple):
+    token_ids: jax.Array  # [tokens]; -1 - row for a token that the host has not seen yet
+    positions: jax.Array  # [1 or 3 axes, tokens]
+    places: jax.Array  # [tokens] in the page table, counted in tokens row by row; out of bounds for padding
+    drops_embedding: jax.Array  # [tokens]; where a given row or a feature stands in for the token's embedding
+    feature_rows: jax.Array  # [tokens] in the feature pool; out of bounds for text
+    ragged: RaggedBatch
+    segments: Segments
+
+
+class HeadBatch(NamedTuple):
+    chunks: jax.Array  # [rows] which sequences of the decoder's batch
+    segments: Segments
+    sampling: SamplingBatch
+
+
+def run_decoder(
+    decoder: Decoder,
+    pools: list[jax.Array],
+    batch: DecoderBatch,
+    offset: jax.Array,
+    first_layer: jax.Array,
+    given: jax.Array,
+    features: Any,
+    last_tokens: jax.Array,
+    *,
+    kernels: Kernels,
+) -> tuple[list[jax.Array], tuple[jax.Array, jax.Array, jax.Array]]:
+    """Run prefill and decode tokens through one stage. `features` is [rows, outputs, hidden], or None.
+
+    `given` [tokens, hidden] is added to the embeddings, or is what the stage before gave first. The other
+    outputs are the final hidden states of all tokens [tokens, hidden] and each chunk's last [rows, hidden].
+    """
+    config, num_tokens, places = decoder.config, len(batch.token_ids), batch.places + offset
+    ragged = batch.ragged._replace(
+        kv_lengths=batch.ragged.kv_lengths + offset * (batch.ragged.kv_lengths > 0)
+    )
+    context = StepContext(
+        routing=MixedRouting.plan(batch.segments, num_tokens, kernels.lora),
+        rotation=rotation(
+            batch.positions + offset, config.rotary_frequencies, config.rotary_axes, config.rotary_amplitude
+        ),
+        pages=ragged.page_table.ravel().at[places // PAGE_SIZE].get(mode="fill", fill_value=OUT_OF_BOUNDS),
+        page_offsets=places % PAGE_SIZE,
+        attention_plan=plan_attention(
+            ragged, num_tokens=num_tokens, group_size=config.group_size, backend=kernels.attention
+        ),
+        attention_backend=kernels.attention,
+    )
+    ids = jnp.where(batch.token_ids < 0, last_tokens[jnp.maximum(-1 - batch.token_ids, 0)], batch.token_ids)
+    x = jnp.where((batch.drops_embedding + first_layer > 0)[:, None], 0, decoder.embed(ids)) + given
+    added = [
+        features.at[batch.feature_rows, first_layer + n].get(mode="fill", fill_value=0).view(x.dtype)
+        for n in (range(features.shape[1]) if features is not None else ())
+    ]
+    x, pools = decoder(x, pools, context, added)
+    hidden = decoder.norm(x, context.routing)
+    last = hidden[jnp.maximum(ragged.query_starts[1:] - 1, 0)]
+    return pools, (x, hidden, jnp.pad(last, ((0, len(last_tokens) - len(last)), (0, 0))))
+
+
+def run_head(
+    sampler: Sampler,
+    head: Head,
+    state: tuple[jax.Array, Any],
+    batch: HeadBatch,
+    offset: jax.Array,
+    last: jax.Array,
+    allowed: Any,
+    *,
+    kernels: Kernels,
+) -> tuple[tuple[jax.Array, Any], Scores]:
+    """Choose a token for each row. The state is each sequence's last token, and the sampler's history."""
+    (last_tokens, history), sampling = state, batch.sampling._replace(length=batch.sampling.length + offset)
+    logits = head(last[batch.chunks], MixedRouting.plan(batch.segments, len(batch.chunks), kernels.lora))
+    scores, history = sample(sampler, logits, sampling, history, allowed)
+    return (last_tokens.at[sampling.row].set(scores.tokens, mode="drop"), history), scores
+
+
+def score_prompt(
+    head: Head, state: None, batch: tuple[jax.Array, jax.Array], hidden: jax.Array, *, kernels: Kernels
+) -> tuple[None, Scores]:
+    """Log-probabilities of targets [rows] after the hidden states [rows, hidden] of one sequence."""
+    slot, targets = batch
+    return None, score(head(hidden, UniformRouting(slot)), targets, jnp.bool_(True))
+
+
+def run_tower(
+    tower: Tower, pool: jax.Array, batch: tuple[jax.Array, jax.Array], inputs: Any, *, kernels: Kernels
+) -> tuple[jax.Array, None]:
+    """Encode one call's inputs under one adapter, and write each feature to its row of the pool."""
+    slot, rows = batch
+    features = tower(inputs, UniformRouting(slot), kernels.tower)
+    if len(features) < len(rows):  # each device has inputs of its own, and a whole copy of the pool
+        features = jax.lax.all_gather(features, AXIS, tiled=True)
+    return pool.at[rows].set(features.reshape(-1, *pool.shape[1:]).view(pool.dtype), mode="drop"), None
