@@ -31,7 +31,7 @@ class MixedRouting:
         return self.plans["xla"].row_slots
 
     def add_updates(self, y: jax.Array, x: jax.Array, bank: Bank, parts: tuple[int, ...]) -> jax.Array:
-        # An odd width, such as a vocabulary's, sends only its own projection to the twin.
+        # An odd width, such as a vocabulary's, sends only its own projection to plain XLA.
         reason = unsupported(in_features=x.shape[1], parts=parts, rank=bank.b.shape[1], backend=self.backend)
         backend: Backend = "xla" if reason else self.backend
         return add_lora(y, x, bank, self.plans[backend], parts=parts, backend=backend)
@@ -48,7 +48,12 @@ class UniformRouting:
         def updated(y: jax.Array) -> jax.Array:
             return (y + jnp.hstack(slot_updates(x, bank, self.slots, parts))).astype(y.dtype)
 
-        return jax.lax.cond((self.slots >= 0) & (bank.used[self.slots] > 0), updated, lambda y: y, y)
+        is_used = (self.slots >= 0) & (bank.used[self.slots] > 0)
+        return jax.lax.platform_dependent(
+            y,
+            cpu=lambda y: jax.lax.cond(is_used, updated, lambda y: y, y),
+            default=lambda y: jnp.where(is_used, updated(y), y),  # A GPU would wait for the host to branch.
+        )
 
 
 Routing = MixedRouting | UniformRouting

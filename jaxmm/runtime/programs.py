@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
@@ -26,6 +27,8 @@ CPU_FUSION_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cse_barrier_expander",
 }
+# For few rows, XLA's own products take two launches each. A fused slice would cut a step's CUDA graph.
+GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_dynamic_slice_fusion": False}
 COMPILERS = min(4, os.cpu_count() or 1)
 
 
@@ -72,7 +75,7 @@ def lower(program: Program, shapes: Shapes, kernels: Kernels) -> Any:
 
 
 @cache
-def _is_known(name: str, value: str) -> bool:
+def _is_known(name: str, value: str | bool) -> bool:
     """The options only tune, so one that a later XLA has dropped must not stop the engine."""
     try:
         jax.jit(lambda: None).lower().compile({name: value})
@@ -87,6 +90,7 @@ class Programs:
         self._shapes, self._choice = shapes, choice
         self.compiled: dict[tuple[Any, ...], Any] = {}
         self._compiling: dict[tuple[Any, ...], Future[None]] = {}
+        self._checking_options = threading.Lock()
         self._compilers = ThreadPoolExecutor(COMPILERS, thread_name_prefix="jaxmm-compiler")
 
     def run(self, program: Program, state: Any, words: Any, *arrays: Any) -> Any:
@@ -131,7 +135,9 @@ class Programs:
 
     def _compile(self, program: Program) -> None:
         logger.info("Compiling the %s for a bucket of %d (kept for later runs)...", *program[:2])
-        options = CPU_OPTIONS if program.kind == "tower" else CPU_OPTIONS | CPU_FUSION_OPTIONS
-        options = dict(each for each in options.items() if self._shapes.sharding.on_cpu and _is_known(*each))
+        on_cpu = CPU_OPTIONS if program.kind == "tower" else CPU_OPTIONS | CPU_FUSION_OPTIONS
+        wanted = on_cpu if self._shapes.sharding.on_cpu else GPU_OPTIONS
+        with self._checking_options:  # so that each is warned of once
+            options = {name: value for name, value in wanted.items() if _is_known(name, value)}
         with self._choice.context():
             self.compiled[program.key] = lower(program, self._shapes, self._choice.kernels).compile(options)

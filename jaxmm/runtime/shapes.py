@@ -29,12 +29,14 @@ def buckets(largest: int, *, on_cpu: bool) -> list[int]:
     """The sizes to compile, for steps of up to `largest` tokens or rows.
 
     Small steps are bound by reading the weights, so finer buckets would only add compilations. But a CPU
-    multiplies one row half as fast again as two.
+    multiplies one row half as fast again as two, and on a GPU XLA would pad each product to eight rows.
     """
     powers = [1 << n for n in range(largest.bit_length()) if 1 << n >= SECOND_BATCH]
     if largest <= SMALLEST_BATCH:
         return [SMALLEST_BATCH]
-    return [*[1] * on_cpu, *(size for size in (SMALLEST_BATCH, *powers) if size < largest), largest]
+    return [size for size in (*((1, SMALLEST_BATCH) if on_cpu else (8,)), *powers) if size < largest] + [
+        largest
+    ]
 
 
 class Program(NamedTuple):

@@ -22,7 +22,8 @@ from pallas_kernels.mosaic import FULL_ROWS, WARP_ROWS, Copies, Ref, plgpu
 from pallas_kernels.tiles import cut_into_tiles
 
 MAX_DECODE_ROWS = 256  # up to here an adapter has few rows, and low tiles make more blocks
-MAX_SPLITS = 32
+MAX_SPLITS = 16
+MAX_SUMMED_RANKS = 256  # splits times rank that the expand kernel adds up itself, which saves a launch
 STAGE_BYTES = 16 * 1024  # blocks are narrowed towards this, so that several share a multiprocessor
 
 
@@ -34,7 +35,6 @@ class Plan(NamedTuple):
     starts: jax.Array  # [items] the segment's first row, relative to the tile's
     ends: jax.Array  # [items] likewise
     first_items: jax.Array  # [tiles + 1] cumulative
-    row_items: jax.Array  # [rows] each row's item; -1 for base-model rows
 
 
 def unsupported(*, in_features: int, parts: tuple[int, ...], rank: int) -> str | None:
@@ -63,17 +63,12 @@ def plan(segments: Segments, *, num_rows: int) -> Plan:
     max_items = min(num_tiles + len(item_counts) - 1, num_rows)
     owners, offsets, live_items = cut_into_tiles(item_counts, 1, max_items)
     tiles = jnp.where(jnp.arange(max_items) < live_items, first_tiles[owners] + offsets, num_tiles)
-
-    rows = jnp.arange(num_rows, dtype=jnp.int32)[:, None]
-    inside = (segments.starts <= rows) & (rows < segments.ends)
-    row_items = jnp.cumsum(item_counts) - item_counts + rows // tile_rows - first_tiles
     return Plan(
         tiles=tiles,
         slots=segments.slots[owners],
         starts=segments.starts[owners] - tiles * tile_rows,
         ends=segments.ends[owners] - tiles * tile_rows,
         first_items=jnp.searchsorted(tiles, jnp.arange(num_tiles + 1), method="compare_all"),
-        row_items=jnp.where(inside, row_items, -1).max(axis=1),
     )
 
 
@@ -89,10 +84,10 @@ def add(
 
     padding = ((0, -num_rows % tile_rows), (0, 0))
     partial_sums = _shrink(jnp.pad(x, padding), bank, plan, tile_rows, backend)
-    # Rows of the base model or of a skipped item get garbage here, which the expand kernel never selects.
-    own_sums = partial_sums[jnp.maximum(plan.row_items, 0), :, jnp.arange(num_rows) % tile_rows]
-    hidden = jnp.pad(own_sums.sum(axis=1).astype(x.dtype), padding)
-    return _expand(jnp.pad(y, padding), hidden, bank, plan, parts, tile_rows, backend)[:num_rows]
+    if tile_rows == FULL_ROWS or partial_sums.shape[1] * rank > MAX_SUMMED_RANKS:
+        # Skipped items hold garbage, which the expand kernel never reads.
+        partial_sums = partial_sums.sum(axis=1, keepdims=True).astype(x.dtype)
+    return _expand(jnp.pad(y, padding), partial_sums, bank, plan, parts, tile_rows, backend)[:num_rows]
 
 
 def _shrink(x: jax.Array, bank: Bank, plan: Plan, tile_rows: int, backend: Backend) -> jax.Array:
@@ -158,7 +153,7 @@ def _expand(
     tile_rows: int,
     backend: Backend,
 ) -> jax.Array:
-    """Add hidden [rows, parts * rank] times each row's B to y, in place. One block owns each tile of y."""
+    """Add each item's `hidden`, summed over splits, times its B to y, in place. A block owns a tile of y."""
     sizes, num_tiles, (_, rank, out_features) = TABLE[backend], len(y) // tile_rows, bank.b.shape
     width = math.gcd(sizes.expand_columns, *parts)  # no block straddles two parts
     while width > 64 and (
@@ -199,10 +194,11 @@ def _expand(
         @pl.when(live_count > 0)
         def _() -> None:
             part = sum((first_column >= end).astype(jnp.int32) for end in itertools.accumulate(parts))
-            left = mosaic.left_operand(hidden.at[rows, pl.ds(part * rank, rank)])
 
             def consume(step: jax.Array, stage: jax.Array, carry: None) -> None:
                 item, row, old = live_items[step], mosaic.indices(y_tile.shape, 0), y_tile[...]
+                splits = [hidden.at[item, n, :, pl.ds(part * rank, rank)] for n in range(hidden.shape[1])]
+                left = functools.reduce(jnp.add, map(mosaic.left_operand, splits)).astype(old.dtype)
                 new = mosaic.add_product(old.astype(jnp.float32), left, b_blocks.at[stage], backend)
                 y_tile[...] = jnp.where(
                     (row >= starts[item]) & (row < ends[item]), new.astype(old.dtype), old

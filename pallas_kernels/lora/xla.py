@@ -1,4 +1,4 @@
-"""Multi-LoRA in plain XLA: a loop over the live tiles, each of one adapter, or on a CPU row by row."""
+"""Multi-LoRA in plain XLA: tiles of one adapter each, all at once; or on a CPU, in a loop or row by row."""
 
 import math
 from collections.abc import Callable
@@ -63,10 +63,12 @@ def add(y: jax.Array, x: jax.Array, bank: Bank, plan: Plan, *, parts: tuple[int,
     def by_row(y: jax.Array) -> jax.Array:
         return lax.cond(is_used, lambda y: _add_rows(y, x, bank, plan.row_slots, parts), lambda y: y, y)
 
+    def update(x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.hstack(slot_updates(x, bank._replace(a=a[None], b=b[None]), jnp.int32(0), parts))
+
     # Matrix products repay copying a slot out only if there are many rows and the rank is high.
-    if len(x) > MAX_TILE_ROWS and bank.b.shape[1] > RANKS_AT_ONCE:
-        return by_tile(y)
-    return lax.platform_dependent(y, cpu=by_row, default=by_tile)
+    on_cpu = by_tile if len(x) > MAX_TILE_ROWS and bank.b.shape[1] > RANKS_AT_ONCE else by_row
+    return lax.platform_dependent(y, cpu=on_cpu, default=lambda y: add_by_tile(y, x, bank, plan, update))
 
 
 def _add_tile(
@@ -98,10 +100,12 @@ def _add_rows(y: jax.Array, x: jax.Array, bank: Bank, slots: jax.Array, parts: t
 def add_by_tile(
     y: jax.Array, x: jax.Array, bank: Bank, plan: Plan, update: Callable[..., jax.Array]
 ) -> jax.Array:
-    """Add `update(x's rows, a, b)` to y [rows, ...] under each row's adapter, for products other than B·A·x.
+    """Add `update(x's rows, a, b)` to y [rows, ...] under each row's adapter.
 
     All tiles run at once, since on a GPU a loop would wait for the host at every turn.
     """
     rows = plan.starts[:, None] + jnp.arange(plan.owned_rows.shape[1])
-    updates = jax.vmap(update)(x[rows], bank.a[plan.slots], bank.b[plan.slots])
+    # The barrier keeps XLA from copying out every layer's slots at the start of the step.
+    x, slots = lax.optimization_barrier((x, plan.slots))
+    updates = jax.vmap(update)(x[rows], bank.a[slots], bank.b[slots])
     return y.at[jnp.where(plan.owned_rows, rows, len(y))].add(updates.astype(y.dtype), mode="drop")

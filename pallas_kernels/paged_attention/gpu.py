@@ -101,7 +101,7 @@ def attend(
         {"item": num_items, "head": kv_heads, "split": splits},
         out_type=(
             jax.ShapeDtypeStruct((*output_rows, width), jnp.float32 if splits > 1 else queries.dtype),
-            jax.ShapeDtypeStruct(output_rows, jnp.float32),
+            jax.ShapeDtypeStruct((*output_rows, width if splits > 1 else 1), jnp.float32),
         ),
         scratch_types=scratch,
     )(rows, pool, bounds, plan.sequences, plan.row_groups, plan.diagonals, plan.page_table)
@@ -200,7 +200,9 @@ def _attend_split(
         own_rows = pl.ds(item * rows, rows)
         mosaic.store(output.at[head, split, own_rows], sums * across(1 / total, width))
         if output.shape[1] > 1:
-            mosaic.store(log_totals.at[head, split, own_rows], largest + jnp.log2(total))
+            # In every column, so that `combine` needs no broadcast. The zeros give it a layout.
+            logs = mosaic.full((rows, width), 0) + across(largest + jnp.log2(total), width)
+            mosaic.store(log_totals.at[head, split, own_rows], logs)
 
 
 def _clear_rows_from(values: Ref, count: jax.Array) -> None:

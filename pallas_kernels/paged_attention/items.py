@@ -6,7 +6,9 @@ that fall into the tile are computed and never read. An item's keys may be split
 """
 
 import dataclasses
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +20,7 @@ from pallas_kernels.tiles import cut_into_tiles
 
 PAGE_SIZE = 16
 MAX_SPLITS = 64
+UNROLLED_SPLITS = 8
 MIN_SPLIT_KEYS = 256  # fewer would not repay a split's own queries and output
 
 
@@ -100,15 +103,24 @@ def split_keys(plan: Plan, *, window: int | None, kv_heads: int, block_keys: int
 def combine(plan: Plan, bounds: jax.Array, tiles: jax.Array, log_totals: jax.Array) -> jax.Array:
     """Each token's output [tokens, kv_heads, group_size, width]: a weighted mean of its splits' outputs.
 
-    tiles: [kv_heads, splits, items * tile_rows, width]. log_totals, without the last axis, is log2 of each
-    row's sum of weights. Empty splits are unwritten. This is a plain sum, so its order is fixed.
+    tiles: [kv_heads, splits, items * tile_rows, width]. log_totals is log2 of each row's sum of weights, in
+    every column. Empty splits are unwritten. This is a plain sum, so its order is fixed.
     """
-    rows = jnp.maximum(plan.output_rows, 0)
-    output = tiles[:, :, rows]
-    if tiles.shape[1] > 1:
-        written = jnp.moveaxis((jnp.diff(bounds) > 0)[rows // plan.tile_rows], -1, 0)
-        logs = jnp.where(written, log_totals[:, :, rows], -jnp.inf)
-        weights = jnp.exp2(logs - logs.max(axis=1, keepdims=True))
-        weights /= weights.sum(axis=1, keepdims=True)
-        output = jnp.where(written[..., None], output * weights[..., None], 0).sum(axis=1, keepdims=True)
-    return jnp.where(plan.output_rows[..., None] >= 0, output[:, 0], 0).swapaxes(0, 1)
+    rows, splits = jnp.maximum(plan.output_rows, 0), tiles.shape[1]
+
+    def gathered(split: Any) -> tuple[jax.Array, jax.Array]:
+        written = (bounds[:, split + 1] > bounds[:, split])[rows // plan.tile_rows][..., None]
+        logs, outputs = log_totals[:, split][:, rows], tiles[:, split][:, rows]
+        return jnp.where(written, logs, -jnp.inf), jnp.where(written, outputs, 0)
+
+    if splits == 1:
+        output = tiles[:, 0, rows]
+    elif splits <= UNROLLED_SPLITS:  # With no sum over an axis and no broadcast, this is a single launch.
+        logs, outputs = zip(*map(gathered, range(splits)), strict=True)
+        weights = [jnp.exp2(log - functools.reduce(jnp.maximum, logs)) for log in logs]
+        output = functools.reduce(jnp.add, map(jnp.multiply, weights, outputs)) / sum(weights)
+    else:
+        all_logs, all_outputs = jax.vmap(gathered)(jnp.arange(splits))
+        all_weights = jnp.exp2(all_logs - all_logs.max(axis=0))
+        output = (all_weights * all_outputs).sum(axis=0) / all_weights.sum(axis=0)
+    return jnp.where(plan.output_rows[..., None] >= 0, output, 0).swapaxes(0, 1)

@@ -1,8 +1,12 @@
-"""Paged attention in plain XLA: an online softmax that loops over live query tiles and live blocks."""
+"""Paged attention in plain XLA: an online softmax over query tiles and blocks of keys.
+
+A CPU loops over the live tiles and blocks. A GPU would wait for the host at each turn of such a loop, so it
+takes all tiles at once and the whole page table, which the caller should keep narrow.
+"""
 
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +20,7 @@ PREFILL_BLOCK_TOKENS = 128
 DECODE_SEQUENCES_AT_ONCE = 16
 DECODE_BLOCK_TOKENS = 32  # for that many sequences; fewer take longer blocks
 MAX_IN_PLACE_GROUP = 16  # more heads to a key repay the copy that a matrix product needs
+BLOCK_BYTES = 2**28  # on a GPU, for a block's scores, keys and values
 MASKED = -1e30
 KEYS, VALUES = 0, -1  # in a pool of latents these are the same
 
@@ -26,17 +31,25 @@ class Tiles(NamedTuple):
     sequences: jax.Array  # [groups, tiles]
     rows: jax.Array  # [groups, tiles, tile_rows]; num_tokens where unused
     positions: jax.Array  # [groups, tiles, tile_rows]; -1 where unused
-    live_groups: jax.Array  # []
+    live_groups: jax.Array | None  # []; None to take every group and block
 
 
 class Plan(NamedTuple):
     decode: Tiles
     prefill: Tiles
+    every: Tiles
     page_table: jax.Array
 
 
 def plan(batch: RaggedBatch, *, num_tokens: int, group_size: int) -> Plan:
-    return Plan(_decode_tiles(batch, num_tokens), _prefill_tiles(batch, num_tokens), batch.page_table)
+    lengths = jnp.diff(batch.query_starts)
+    prefill = _tiles(
+        batch, jnp.where(lengths > 1, lengths, 0), num_tokens, min(PREFILL_TILE_ROWS, num_tokens)
+    )
+    # Each sequence may leave most of a tile empty, so there are about as many tiles as sequences.
+    every = _tiles(batch, lengths, num_tokens, min(PREFILL_TILE_ROWS, max(1, num_tokens // len(lengths))))
+    every = Tiles(every.sequences.T, every.rows.swapaxes(0, 1), every.positions.swapaxes(0, 1), None)
+    return Plan(_decode_tiles(batch, num_tokens), prefill, every, batch.page_table)
 
 
 def _decode_tiles(batch: RaggedBatch, num_tokens: int) -> Tiles:
@@ -51,11 +64,10 @@ def _decode_tiles(batch: RaggedBatch, num_tokens: int) -> Tiles:
     return Tiles(sequences, rows[..., None], lengths[order][..., None] - 1, live[:, 0].sum())
 
 
-def _prefill_tiles(batch: RaggedBatch, num_tokens: int) -> Tiles:
-    lengths = jnp.diff(batch.query_starts)
-    tile_rows = min(PREFILL_TILE_ROWS, num_tokens)
-    max_tiles = num_tokens // tile_rows + len(lengths)
-    sequences, offsets, live_tiles = cut_into_tiles(jnp.where(lengths > 1, lengths, 0), tile_rows, max_tiles)
+def _tiles(batch: RaggedBatch, lengths: jax.Array, num_tokens: int, tile_rows: int) -> Tiles:
+    """One group for each tile of the sequences' `lengths` queries."""
+    max_tiles = min(num_tokens // tile_rows + len(lengths), num_tokens)
+    sequences, offsets, live_tiles = cut_into_tiles(lengths, tile_rows, max_tiles)
     offsets = offsets[:, None] + jnp.arange(tile_rows)
     live = offsets < lengths[sequences, None]
     rows = jnp.where(live, batch.query_starts[sequences, None] + offsets, num_tokens)
@@ -65,10 +77,21 @@ def _prefill_tiles(batch: RaggedBatch, num_tokens: int) -> Tiles:
 
 def attend(queries: jax.Array, pool: jax.Array, plan: Plan, *, spec: AttentionSpec) -> jax.Array:
     out = jnp.zeros((*queries.shape[:2], spec.value_dim or queries.shape[2]), queries.dtype)
-    decode_tokens = DECODE_BLOCK_TOKENS * min(4, DECODE_SEQUENCES_AT_ONCE // plan.decode.rows.shape[1])
-    for tiles, block_tokens in (plan.decode, decode_tokens), (plan.prefill, PREFILL_BLOCK_TOKENS):
-        out = _attend_tiles(out, queries, pool, plan.page_table, tiles, block_tokens, spec)
-    return out
+
+    def live_tiles(out: jax.Array) -> jax.Array:
+        decode_tokens = DECODE_BLOCK_TOKENS * min(4, DECODE_SEQUENCES_AT_ONCE // plan.decode.rows.shape[1])
+        for tiles, block_tokens in (plan.decode, decode_tokens), (plan.prefill, PREFILL_BLOCK_TOKENS):
+            out = _attend_tiles(out, queries, pool, plan.page_table, tiles, block_tokens, spec)
+        return out
+
+    def every_tile(out: jax.Array) -> jax.Array:
+        (_, num_tiles, tile_rows), page_size = plan.every.rows.shape, pool.shape[3]
+        page_bytes = num_tiles * (4 * tile_rows * queries.shape[1] * page_size + pool[0].nbytes)
+        num_blocks = -(-plan.page_table.shape[1] // max(1, BLOCK_BYTES // page_bytes))
+        block_tokens = -(-plan.page_table.shape[1] // num_blocks) * page_size
+        return _attend_tiles(out, queries, pool, plan.page_table, plan.every, block_tokens, spec)
+
+    return lax.platform_dependent(out, cpu=live_tiles, default=every_tile)
 
 
 def _attend_tiles(
@@ -119,17 +142,22 @@ def _attend_tiles(
             return weighted, new_largest, total * decay + weights.sum(axis=-1, keepdims=True)
 
         zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-        start = (jnp.zeros((*q.shape[:-1], out.shape[2]), jnp.float32), zeros + MASKED, zeros)
+        start: Any = (jnp.zeros((*q.shape[:-1], out.shape[2]), jnp.float32), zeros + MASKED, zeros)
         first_block, last = jnp.int32(0), positions.max()
         if spec.window:
             first_key = jnp.where(positions < 0, last, positions).min() - spec.window + 1
             first_block = jnp.maximum(first_key, 0) // block_tokens
-        weighted, _, total = lax.fori_loop(first_block, last // block_tokens + 1, attend_block, start)
+        blocks: tuple[Any, Any] = (first_block, last // block_tokens + 1)
+        if tiles.live_groups is None:
+            # Begun outside the loop, or XLA would set up every layer's zeros at the start of the step.
+            start, blocks = attend_block(jnp.int32(0), start), (1, -(-page_table.shape[1] // block_pages))
+        weighted, _, total = lax.fori_loop(*blocks, attend_block, start)
         result = (weighted / total).reshape(num_tiles, kv_heads, tile_rows, group_size, -1)
         result = result.swapaxes(1, 2).reshape(num_tiles, tile_rows, *out.shape[1:])
         return out.at[rows].set(result.astype(out.dtype), mode="drop")
 
-    return lax.fori_loop(0, tiles.live_groups, attend_group, out)
+    num_groups: Any = len(tiles.rows) if tiles.live_groups is None else tiles.live_groups
+    return lax.fori_loop(0, num_groups, attend_group, out)
 
 
 def _product(axes: str, left: jax.Array, right: jax.Array) -> jax.Array:

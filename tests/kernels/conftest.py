@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.kernels.harness import NEEDS_KERNELS, interpreted
+from tests.kernels.harness import NEEDS_KERNELS, gpu_forms, interpreted
 
 
 @pytest.fixture(autouse=True)
@@ -15,11 +15,16 @@ def unoptimised_xla():
     jax.config.update("jax_disable_most_optimizations", False)
 
 
-@pytest.fixture(params=["xla", *(pytest.param(name, marks=NEEDS_KERNELS) for name in ("hopper", "ampere"))])
+@pytest.fixture(
+    params=["xla", "xla-gpu", *(pytest.param(name, marks=NEEDS_KERNELS) for name in ("hopper", "ampere"))]
+)
 def run(request):
     """Runs a case's operands through the entry points, on each back end in turn."""
 
     def run(case, operands):
+        if request.param == "xla-gpu":
+            with gpu_forms():
+                return np.asarray(case.run(*operands, backend="xla"))
         with contextlib.nullcontext() if request.param == "xla" else interpreted(request.param):
             return np.asarray(case.run(*operands, backend=request.param))
 

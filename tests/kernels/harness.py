@@ -16,6 +16,8 @@ import numpy as np
 import pytest
 from jax.experimental import io_callback
 
+from jaxmm.runtime.programs import GPU_OPTIONS
+
 HAS_KERNELS = jax.__version_info__ >= (0, 11, 2)
 
 SHARED_MEMORY = {80: 166912, 86: 101376, 89: 101376, 90: 232448}  # the most for a block, by architecture
@@ -25,11 +27,12 @@ gpu_device_info {{
   shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared} shared_memory_per_core: {shared}
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.9
+  driver_version: "13.0.0" core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.9
   memory_bandwidth: 3000000000000 l2_cache_size: 52428800 device_memory_size: 80000000000
   cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
 }}
 platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 12 }} device_description_str: "NVIDIA GPU"
+runtime_version {{ major: 13 }}
 """
 
 NEEDS_KERNELS = [
@@ -45,6 +48,21 @@ def parameters(always, on_request):
         *(pytest.param(case, id=name) for name, case in always.items()),
         *(pytest.param(case, id=name, marks=ON_REQUEST) for name, case in on_request.items()),
     ]
+
+
+@contextlib.contextmanager
+def gpu_forms():
+    """Run on the CPU what the XLA path would run on a GPU."""
+
+    def take_default(*arguments, default, **_):
+        return default(*arguments)
+
+    # Traces are cached by the configuration too, so this setting, which changes nothing, keeps these apart.
+    with (
+        mock.patch.object(jax.lax, "platform_dependent", take_default),
+        jax.default_matmul_precision("highest"),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -266,7 +284,7 @@ def lowering_of(function, *args):
     return lower
 
 
-def compile_for(architecture, lower, devices=1):
+def compile_for(architecture, lower, devices=1, **options):
     """Compile `lower(devices=...)` for sm_80, 86, 89 or 90. Returns the executable and ptxas' reports.
 
     Mosaic keeps the first architecture that it compiles for, so each needs a process of its own.
@@ -291,7 +309,7 @@ def compile_for(architecture, lower, devices=1):
         with mock.patch.object(dialect_lowering, "_gpu_launch_op", record_launch):
             lowered = lower(devices=gpus)
         with _redirect_native_output(log):
-            compiled = lowered.compile()
+            compiled = lowered.compile(GPU_OPTIONS | options)
         log.seek(0)
         found = re.findall(
             r"'(\w+)_mosaic_gpu_kernel' for 'sm_(\d+).*?(\d+) bytes spill stores.*?Used (\d+) registers",
