@@ -18,7 +18,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 
 def main() -> None:
     # Each worker process imports this file again, and must load only its own side's libraries.
-    from benchmarks import workloads
+    from benchmarks import pauses, workloads
     from benchmarks.jobs import SMOLLM, SMOLVLM, Job
 
     def job_a() -> Job:
@@ -34,6 +34,8 @@ def main() -> None:
         "limits": (job_a(), workloads.scaling),
         "requests": (job_a(), workloads.more_requests),
         "host": (job_a(), workloads.host_time),
+        "warmup": (Job(SMOLVLM, requests=1, pictures=1, new_tokens=1, num_adapters=4), workloads.warm_up),
+        "pauses": (Job(SMOLVLM, requests=1, pictures=1, new_tokens=1), pauses.longest_pauses),
         "registered": (job_a(), workloads.many_adapters),
     }
     parser = argparse.ArgumentParser(

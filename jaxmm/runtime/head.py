@@ -4,6 +4,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax
@@ -61,11 +62,11 @@ class Heads:
         for index, (sequence, _, _, is_last) in enumerate(chunks):
             if is_last and not sequence.pooling:
                 indices_by_head[sequence.slot if sequence.slot in own_heads else NO_SLOT].append(index)
-        calls = []
+        calls, shapes = [], self._shapes
         for slot, indices in indices_by_head.items():
             head, sequences = self._head(slot), [chunks[index].sequence for index in indices]
-            sampler, sizes = max(map(sampler_for, sequences)), self._shapes.row_buckets
-            options = ((n, each) for n in sizes if n >= len(indices) for each in Sampler if each >= sampler)
+            sampler, every = max(map(sampler_for, sequences)), product(shapes.row_buckets, shapes.samplers)
+            options = (each for each in every if each[0] >= len(indices) and each[1] >= sampler)
             [program] = self._programs.choose(([Program("head", *each, head)] for each in options), hurried)
             for sequence in sequences:
                 if sequence.length < sequence.history_until:

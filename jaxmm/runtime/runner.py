@@ -97,7 +97,7 @@ class Runner:
         for bucket, pages, stage in product(shapes.token_buckets, shapes.page_buckets, parts.stages):
             yield Program("decoder", bucket, pages, stage)
         for head in parts.head, *self._own_heads.values():
-            yield from (Program("head", *each, head) for each in product(shapes.row_buckets, Sampler))
+            yield from (Program("head", *each, head) for each in product(shapes.row_buckets, shapes.samplers))
             yield Program("head", SCORED_ROWS, None, head)
 
     def warm_writes(self) -> None:

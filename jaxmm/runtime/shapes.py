@@ -58,6 +58,9 @@ class Shapes:
         self.model, self.sharding, self.plan = model, sharding, plan
         self.token_buckets = buckets(plan.step_tokens, on_cpu=on_cpu)
         self.row_buckets = buckets(plan.max_num_seqs, on_cpu=on_cpu)
+        self.samplers = [
+            each for each in Sampler if not (on_cpu and each == Sampler.PLAIN)
+        ]  # it branches freely
         self.page_buckets = [pages_for(plan.max_model_len)]
         while not on_cpu and kernels.attention == "xla" and self.page_buckets[0] >= 64:
             self.page_buckets.insert(0, self.page_buckets[0] // 4)  # this path reads the whole page table

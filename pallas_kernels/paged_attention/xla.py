@@ -80,9 +80,10 @@ def attend(queries: jax.Array, pool: jax.Array, plan: Plan, *, spec: AttentionSp
 
     def live_tiles(out: jax.Array) -> jax.Array:
         decode_tokens = DECODE_BLOCK_TOKENS * min(4, DECODE_SEQUENCES_AT_ONCE // plan.decode.rows.shape[1])
-        for tiles, block_tokens in (plan.decode, decode_tokens), (plan.prefill, PREFILL_BLOCK_TOKENS):
-            out = _attend_tiles(out, queries, pool, plan.page_table, tiles, block_tokens, spec)
-        return out
+        out = _attend_tiles(out, queries, pool, plan.page_table, plan.decode, decode_tokens, spec)
+        if len(queries) == 1:
+            return out
+        return _attend_tiles(out, queries, pool, plan.page_table, plan.prefill, PREFILL_BLOCK_TOKENS, spec)
 
     def every_tile(out: jax.Array) -> jax.Array:
         (_, num_tiles, tile_rows), page_size = plan.every.rows.shape, pool.shape[3]

@@ -1,5 +1,6 @@
 """The engines that are compared. Each lives in a process of its own, whose peak memory is then its own."""
 
+import dataclasses
 import multiprocessing
 import re
 import time
@@ -36,10 +37,13 @@ class Jaxmm:
             Engine(job.folder, dtype="float32", mm_processor_kwargs=settings, **options),
         )
 
-    def run(self, items: list[Item], may_share: bool = False) -> list[Any]:
+    def run(self, items: list[Item], may_share: bool = False, schema: Any = None) -> list[Any]:
         from jaxmm import Request, SamplingParams
 
         requests = [Request(item.prompt, images=item.picture, adapter=item.adapter) for item in items]
+        if schema:
+            constrained = SamplingParams(max_tokens=self.job.new_tokens, json_schema=schema)
+            requests[0] = dataclasses.replace(requests[0], params=constrained)
         params = SamplingParams(max_tokens=self.job.new_tokens or None, ignore_eos=True)
         if self.job.new_tokens:
             results = self.engine.generate(requests, params, progress=False)
@@ -50,8 +54,8 @@ class Jaxmm:
         require(not self.engine.stats()["preemptions"], "the pool is too small")
         return [result.token_ids or result.embedding for result in results]
 
-    def host_seconds_per_step(self, items: list[Item]) -> tuple[float, float]:
-        """This thread's processor time over a call, and the part of it in which JAX starts programs."""
+    def host_seconds_per_token(self, items: list[Item], schema: Any = None) -> tuple[float, float]:
+        """This thread's processor time for a token of each request, and the part that starts programs."""
         from jax.stages import Compiled
 
         dispatch, in_jax = Compiled.__call__, []
@@ -62,11 +66,13 @@ class Jaxmm:
             in_jax.append(time.thread_time() - start)
             return outputs
 
-        before, start = self.engine.stats()["steps"], time.thread_time()
+        start = time.thread_time()
         with patch.object(Compiled, "__call__", timed_dispatch):
-            self.run(items)
-        seconds, steps = time.thread_time() - start, self.engine.stats()["steps"] - before
-        return seconds / steps, sum(in_jax) / steps
+            self.run(items, schema=schema)
+        return (time.thread_time() - start) / self.job.new_tokens, sum(in_jax) / self.job.new_tokens
+
+    def warmup(self) -> None:
+        self.engine.warmup()
 
     def stats(self) -> dict[str, Any]:
         return self.engine.stats()

@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from benchmarks.sides import Jaxmm, Worker, require
 
 NEAR_TIE = 2e-3  # in log-probability; below this, rounding may choose either token
 WARM_UP = 1000  # the round whose inputs warm a side
+ENDLESS_SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 1000}
 
 
 def check_outputs(peer: Any, items: list[Item], ours: list[Any], theirs: list[Any]) -> None:
@@ -127,11 +129,32 @@ def host_time(job: Job, repeats: int, scratch: Path) -> None:
     job = dataclasses.replace(job, requests=64, prompt_tokens=8, new_tokens=2 * job.new_tokens).write(scratch)
     with closing(Worker(Jaxmm, job)) as worker:
         worker.call("run", job.items(WARM_UP))
-        times = [worker.call("host_seconds_per_step", job.items(number)) for number in range(repeats)]
-    total, in_jax = 1000 * np.median(times, axis=0)
-    print(
-        f"  host time with 64 running requests: {total:.2f} ms a step, {in_jax:.2f} of it in JAX's dispatch"
-    )
+        worker.call("run", job.items(WARM_UP + 1), False, ENDLESS_SCHEMA)
+        variants = {"64 free requests": None, "one of them under a JSON schema": ENDLESS_SCHEMA}
+        rounds = [
+            [
+                worker.timed("host_seconds_per_token", job.items(2 * number + bool(schema)), schema)
+                for schema in variants.values()
+            ]
+            for number in range(repeats)
+        ]
+    yardstick = median(seconds for (seconds, _), _ in rounds)
+    for name, each in zip(variants, zip(*rounds, strict=True), strict=True):
+        times, (total, in_jax) = (
+            [seconds for seconds, _ in each],
+            1000 * np.median([host for _, host in each], axis=0),
+        )
+        print(f"  {name}: {_spread(times)}, {median(times) / yardstick:.3f} times the first")
+        print(f"    the host takes {total:.2f} ms for a token of each, {in_jax:.2f} of it in JAX's dispatch")
+
+
+def warm_up(job: Job, repeats: int, scratch: Path) -> None:
+    times = []
+    for number in range(repeats):
+        cache = {"JAX_COMPILATION_CACHE_DIR": str(scratch / f"warmup{number}")}
+        with patch.dict(os.environ, cache), closing(Worker(Jaxmm, job)) as worker:
+            times.append(worker.timed("warmup")[0])
+    print(f"  warmup() with an empty compilation cache: {_spread(times)}")
 
 
 def many_adapters(job: Job, repeats: int, scratch: Path, count: int = 1000) -> None:
