@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
+
 from jaxmm.adapters.peft_config import PeftConfig
 from jaxmm.checkpoints import Tensors
 from jaxmm.errors import AdapterError
@@ -39,7 +41,7 @@ class Stored:
 
     module: str
     keys: dict[str, str] = field(default_factory=dict)
-    replacement: str | None = None  # the key of the tensor's new value, which may be a tied twin's
+    replacement: str | None = None  # the key of the tensor's new value, which may be a tied tensor's
     rows: int = 0  # of the changed tensor, since a vocabulary may be resized
     rank: int = 0
 
@@ -76,9 +78,13 @@ def place_keys(base: BaseWeights, config: PeftConfig, tensors: Tensors) -> dict[
         if name not in base.places:
             raise AdapterError(f"{key} fits nowhere in this model. {_OTHER_BASE}")
         if role == "plain":
-            role = "saved" if config.saved_as(module) else "base"
-        if stored.setdefault(name, Stored(module)).keys.setdefault(role, key) != key:
-            raise AdapterError(f"{key} is stored twice, under different spellings.")
+            # A head that is kept tied is wrapped like a saved module, though the config does not name it.
+            is_wrapped = f"{PREFIX}{module}.original_module.weight" in tensors.shapes
+            role = "saved" if config.saved_as(module) or is_wrapped else "base"
+        first = stored.setdefault(name, Stored(module)).keys.setdefault(role, key)
+        # With the embedding layers, PEFT saves some tensors under two names.
+        if first != key and not np.array_equal(tensors.read(first), tensors.read(key)):
+            raise AdapterError(f"{key} is stored twice, with different values, also as {first}.")
     if not stored:
         raise AdapterError("its weights file holds no tensors.")
     for each in stored.values():
@@ -110,8 +116,8 @@ def place_keys(base: BaseWeights, config: PeftConfig, tensors: Tensors) -> dict[
 
 def _follow_tie(tied: tuple[str, ...], stored: dict[str, Stored], config: PeftConfig) -> None:
     """Overwriting one of a tied pair overwrites both. A saved copy is shared only on request."""
-    for name, twin in (tied, tied[::-1]):
-        keys = stored[twin].keys if twin in stored else {}
+    for name, other in (tied, tied[::-1]):
+        keys = stored[other].keys if other in stored else {}
         if shared := (config.keeps_tie and keys.get("saved")) or keys.get("base"):
             own = stored.setdefault(name, Stored(name.rpartition(".")[0]))
             own.replacement = own.replacement or shared

@@ -29,8 +29,21 @@ KINDS = {
     "added_tokens": {"resize": True, "modules_to_save": ["embed_tokens", "lm_head"]},
     "added_trainable_tokens": {"resize": True, "trainable_token_indices": [384, 385, 386]},
     "added_tokens_under_lora": {"resize": True, "target_modules": ["embed_tokens", "lm_head"]},
+    "added_tokens_under_dora": {
+        "resize": True,
+        "target_modules": ["embed_tokens", "lm_head"],
+        "use_dora": True,
+    },
 }
-TIED_KINDS = {"added_rows_alone": {**KINDS["added_trainable_tokens"], "save_tables": False}}
+TIED_KINDS = {
+    "added_tokens_kept_tied_with_all_biases": {
+        "resize": True,
+        "modules_to_save": ["embed_tokens", "lm_head"],
+        "bias": "all",
+        "ensure_weight_tying": True,
+    },
+    "added_rows_alone": {**KINDS["added_trainable_tokens"], "save_tables": False},
+}
 VISION_KINDS = {
     "convolution": {"target_modules": ["patch_embedding", "position_embedding"]},
     "convolution_dora": {"target_modules": ["patch_embedding"], "use_dora": True},
@@ -45,8 +58,11 @@ def load_model(folder):
     return auto.from_pretrained(folder, dtype=torch.float32)
 
 
-def write_peft_adapter(model_folder, folder, *, resize=False, save_tables=True, seed=0, **options):
-    """Moves every trainable parameter, as training would. `resize` first adds NEW_TOKENS."""
+def write_peft_adapter(model_folder, folder, *, resize=False, save_tables=True, seed=0, then=None, **options):
+    """Moves every trainable parameter, as training would. `resize` first adds NEW_TOKENS.
+
+    `then` is given the model as it was saved.
+    """
     torch.manual_seed(seed)
     model = load_model(model_folder)
     if resize:
@@ -63,6 +79,8 @@ def write_peft_adapter(model_folder, folder, *, resize=False, save_tables=True, 
             if parameter.requires_grad:
                 parameter += (0.3 * parameter.abs().mean() + 0.05) * torch.randn_like(parameter)
         model.save_pretrained(folder, save_embedding_layers=save_tables if resize else "auto")
+    if then:
+        then(model)
     return folder
 
 

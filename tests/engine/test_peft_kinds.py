@@ -6,17 +6,18 @@ pytest.importorskip("torch")
 
 import copy
 import dataclasses
-import warnings
+import re
 
 import numpy as np
 import transformers
 from engine.peft_kinds import KINDS, NEW_TOKENS, TIED_KINDS, VISION_KINDS, PeftReference, write_peft_adapter
 from engine.support import GREEDY, ONE_BUCKET, picture, small_engine
-from hypothesis import HealthCheck, Phase, assume, given, settings
+from hypothesis import HealthCheck, Phase, given, reject, settings
 from hypothesis import strategies as st
 from peft import LoraConfig
 from random_models import write_gemma2, write_llama, write_minicpm3, write_qwen2
 from reference import TOLERANCE, VISIBLE, largest_error
+from safetensors.torch import load_file
 
 from jaxmm import AdapterError, Request
 from jaxmm.adapters import peft_config
@@ -153,25 +154,50 @@ LORA_CONFIGS = st.fixed_dictionaries(
 )
 
 
+# What PEFT says of settings with which no adapter can be trained. Only such draws are passed over.
+UNTRAINABLE = [
+    "(modules_to_save|trainable_token_indices) cannot be applied to modules of type",
+    "Cannot ensure weight tying when different token indices",
+    "lora_bias=True is (not|only) supported",
+    "embedding layer is already marked to be trained fully",
+    "TrainableTokensLayer wraps an unknown layer type",
+    "'TrainableTokensWrapper' object has no attribute 'bias'",
+]
+
+
 @settings(max_examples=40, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(family=st.sampled_from(list(WRITERS)), options=LORA_CONFIGS)
 def test_any_lora_config_matches_or_is_refused(text_models, tmp_path_factory, family, options):
     model, engine, reference = text_models(family)
     request, folder = Request(PROMPT, adapter="drawn"), tmp_path_factory.mktemp("drawn")
+    drawn, trained = copy.copy(reference), []
+    drawn.adapters = {"drawn": folder}
     try:
-        with warnings.catch_warnings(action="ignore"):
-            write_peft_adapter(model, folder, **options)
-            reference.logits(reference.inputs(request), [1], folder)
-    except Exception:
-        assume(False)  # PEFT itself cannot make, load or run this one.
+        write_peft_adapter(model, folder, then=trained.append, **options)
+        trained[0].eval()(**reference.inputs(request))
+    except (ValueError, TypeError, AttributeError) as error:
+        assert re.search("|".join(UNTRAINABLE), str(error)), "PEFT fails in a new way"
+        reject()
+    try:
+        drawn.logits(reference.inputs(request), [1], folder)
+    except ValueError as error:
+        # PEFT saves this and cannot load it, so the model that was trained is the reference.
+        assert "TrainableTokensLayer wraps an unknown layer type" in str(error)
+        drawn._use_adapter = lambda chosen: setattr(drawn, "_model", trained[0] if chosen else drawn._base)
     try:
         engine.add_adapter("drawn", folder)
     except AdapterError as error:
+        tensors = load_file(folder / "adapter_model.safetensors").items()
+        grown = [
+            x
+            for key, x in tensors
+            if "lora_" not in key and x.ndim == 2 and len(x) == reference.vocab_size + 3
+        ]
+        if options["resize"] and not grown:
+            return  # PEFT has not saved the new tokens' rows, so no answer would be right.
         is_olora = options.get("init_lora_weights") == "olora"
         assert (is_olora and "olora" in str(error)) or (options["resize"] and "lacks one" in str(error))
         return
-    drawn = copy.copy(reference)
-    drawn.adapters = {"drawn": folder}
     check(drawn, [request], engine.generate([request], SCORED))
 
 
