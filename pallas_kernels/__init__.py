@@ -1,4 +1,4 @@
-"""Paged attention and multi-LoRA products: one entry point each, over an XLA twin and a GPU kernel."""
+"""Paged attention and multi-LoRA products: one entry point each, over plain XLA and a GPU kernel."""
 
 from typing import Literal
 

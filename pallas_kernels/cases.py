@@ -1,4 +1,4 @@
-"""Random operands for the kernels' entry points, with float64 NumPy references."""
+"""Random operands for the kernels' entry points, with float64 NumPy references, for checks and tests."""
 
 import dataclasses
 import functools
@@ -37,7 +37,6 @@ def _padded(values: Sequence[int], length: int) -> np.ndarray:
     return np.array([*values, *[0] * (length - len(values))], np.int32)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "backend"))
 def _attend(
     queries: jax.Array, pool: jax.Array, batch: RaggedBatch, *, spec: AttentionSpec, backend: Backend
 ) -> jax.Array:
@@ -46,12 +45,18 @@ def _attend(
     return paged_attention(queries, pool, plan, spec=spec, backend=backend)
 
 
-@functools.partial(jax.jit, static_argnames=("parts", "backend"))
 def _add(
     y: jax.Array, x: jax.Array, bank: Bank, segments: Segments, *, parts: tuple[int, ...], backend: Backend
 ) -> jax.Array:
     plan = plan_lora(segments, num_rows=len(x), backend=backend)
     return add_lora(y, x, bank, plan, parts=parts, backend=backend)
+
+
+def _call(function: Any, operands: Any, keep: bool, **static: Any) -> jax.Array:
+    """Unless `keep`, the compiled program is not reused, and is freed."""
+    return jax.jit(function if keep else functools.partial(function), static_argnames=[*static])(
+        *operands, **static
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,9 +107,9 @@ class AttentionCase:
         lengths = _padded([keys for _, keys in self.sequences], self.max_sequences)
         return queries, pool, RaggedBatch._make([starts, lengths, table])
 
-    def run(self, *operands: Any, backend: Backend) -> jax.Array:
+    def run(self, *operands: Any, backend: Backend, keep: bool = True) -> jax.Array:
         spec = AttentionSpec(self.head_dim**-0.5, self.soft_cap, self.window, self.value_dim)
-        return _attend(*operands, spec=spec, backend=backend)
+        return _call(_attend, operands, keep, spec=spec, backend=backend)
 
     def reference(self, queries: np.ndarray, pool: np.ndarray, batch: Any) -> np.ndarray:
         output = np.zeros((*queries.shape[:2], self.value_dim or self.head_dim))
@@ -163,8 +168,8 @@ class LoraCase:
         x = _normal(rng, (self.rows, self.in_features), self.dtype)
         return y, x, Bank._make([a, b, used]), Segments._make(fields)
 
-    def run(self, *operands: Any, backend: Backend) -> jax.Array:
-        return _add(*operands, parts=self.parts, backend=backend)
+    def run(self, *operands: Any, backend: Backend, keep: bool = True) -> jax.Array:
+        return _call(_add, operands, keep, parts=self.parts, backend=backend)
 
     def reference(self, y: np.ndarray, x: np.ndarray, bank: Any, segments: Any) -> np.ndarray:
         output = y.astype(np.float64)

@@ -6,10 +6,11 @@ It installs jaxmm into .venv-demo, and the first run downloads the model (about 
 """
 
 import shlex
+import shutil
 import subprocess
 import sys
 
-from environments import ROOT, VARIABLES, Environment
+from environments import ROOT, VARIABLES, Environment, find_python
 
 ARGUMENTS = [
     *("generate", "HuggingFaceTB/SmolVLM-256M-Instruct"),
@@ -32,8 +33,18 @@ def set_up(command: list[str]) -> None:
     subprocess.run(command, cwd=ROOT, env=VARIABLES, stdout=sys.stderr, check=True)
 
 
+def choose_environment() -> Environment:
+    """With an NVIDIA GPU, one that runs the Pallas kernels, which need Python 3.12."""
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    found = subprocess.run(query, capture_output=True, text=True).stdout if shutil.which(query[0]) else ""
+    if not (driver := found.partition(".")[0]).isdigit():
+        return Environment("demo")
+    extra = "cuda13" if int(driver) >= 580 else "cuda12"
+    return Environment("demo", find_python((3, 12)) or sys.executable, extras=extra)
+
+
 def main() -> int:
-    environment = Environment("demo")
+    environment = choose_environment()
     environment.prepare(set_up)
     arguments = [*ARGUMENTS, *sys.argv[1:]]
     announce(["jaxmm", *arguments])

@@ -1,6 +1,6 @@
 """Set up and run every check: lint, types, and the tests in three environments.
 
-    python3 scripts/test.py [--only NAME]... [--thorough] [arguments for pytest]
+    python3 scripts/test.py [--only NAME]... [--quick | --thorough] [arguments for pytest]
 
 `reference` is this Python with torch and peft. `jax-oldest` and `jax-newest` are Python 3.12 or newer without
 torch, with the first JAX that runs the Pallas kernels and with the newest.
@@ -24,6 +24,10 @@ OLDEST_KERNEL_JAX = "0.11.2"
 KERNEL_PYTHON = (3, 12)
 SUITE_NAMES = ["reference", "jax-oldest", "jax-newest"]
 LINTERS = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]
+QUICK_TESTS = [
+    *(f"tests/test_{name}.py" for name in ("layout", "request", "scheduler", "detokenizer", "memory_plan")),
+    *(f"tests/engine/test_{name}.py" for name in ("generation", "adapters", "caches", "embed")),
+]
 PYTEST_FOUND_NO_TESTS = 5
 # OpenMP's threads would otherwise spin on the cores that the other suites need.
 TEST_VARIABLES = {"OMP_WAIT_POLICY": "PASSIVE", "OMP_NUM_THREADS": "1", **VARIABLES, "JAX_PLATFORMS": "cpu"}
@@ -58,8 +62,8 @@ def kernel_suites(python: str, *, thorough: bool) -> list[Suite]:
 class Runner:
     """Runs suites side by side, and prints each stage's output in one piece when the stage ends."""
 
-    def __init__(self, pytest_arguments: list[str], *, thorough: bool) -> None:
-        self.pytest_arguments, self.thorough = pytest_arguments, thorough
+    def __init__(self, pytest_arguments: list[str], *, thorough: bool, quick: bool = False) -> None:
+        self.pytest_arguments, self.thorough, self.quick = pytest_arguments, thorough, quick
         self.summary: list[str] = []
         self.failed = False
         self.ran_tests = False
@@ -86,6 +90,7 @@ class Runner:
             if suite.is_reference and not self.pytest_arguments:  # It is most of the work.
                 pytest += ["-n", "2", "--dist", "loadfile"]
             pytest += ["-o", f"cache_dir={environment.folder / 'pytest-cache'}", *self.pytest_arguments]
+            pytest += QUICK_TESTS if self.quick else []
             try:
                 self._run(pytest, output)
                 self.ran_tests = True
@@ -127,14 +132,16 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--only", action="append", choices=SUITE_NAMES, help="run in this environment only")
-    parser.add_argument("--thorough", action="store_true", help="also run the tests that CI leaves out")
+    tier = parser.add_mutually_exclusive_group()
+    tier.add_argument("--quick", action="store_true", help="lint, types and the core's tests: two minutes")
+    tier.add_argument("--thorough", action="store_true", help="also run the tests that CI leaves out")
     options, pytest_arguments = parser.parse_known_args()
-    wanted = options.only or SUITE_NAMES
+    wanted = options.only or (["reference"] if options.quick else SUITE_NAMES)
 
     python = find_python(KERNEL_PYTHON)
     available = [reference_suite(), *(kernel_suites(python, thorough=options.thorough) if python else [])]
     suites = [suite for suite in available if suite.environment.name in wanted]
-    runner = Runner(pytest_arguments, thorough=options.thorough)
+    runner = Runner(pytest_arguments, thorough=options.thorough, quick=options.quick)
     if skipped := sorted(set(wanted) - {suite.environment.name for suite in suites}):
         reason = (
             f"{' and '.join(skipped)}, and so the Pallas kernels' tests: found no Python "

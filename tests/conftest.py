@@ -1,7 +1,5 @@
-import atexit
 import os
-import shutil
-import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -11,9 +9,8 @@ from random_models import write_idefics3, write_llama
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # for tensor parallelism
 # Compiling is most of the tests' time, and this halves it. The benchmark checks fully optimised programs.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # One run shares its programs, and leaves the user's alone.
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxmm-tests-")
-    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+# Runs share their programs, and leave the user's alone. Deleting the folder is always safe.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".test-programs"))
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")

@@ -5,8 +5,8 @@ import numpy as np
 
 from jaxmm.adapters.banks import BankLayout
 from jaxmm.models.family import HEAD, in_tower, linears, modules, parameters
+from jaxmm.models.parts import split_model
 from jaxmm.runtime.memory import MemoryPlan
-from jaxmm.runtime.parameters import split_model
 from jaxmm.runtime.programs import lower
 from jaxmm.runtime.sampling import Sampler
 from jaxmm.runtime.shapes import Program, Shapes
@@ -46,7 +46,7 @@ def lower_head(model, *, kernels, rank, sampler=Sampler.FULL, **options):
     """The rest of a step: 64 rows through the head and a sampler."""
     layout = BankLayout({HEAD: rank} if rank else {})
     shapes, parts = abstract_engine(model, layout, kernels=kernels, **options)
-    return lower(Program("head", 64, sampler, parts.head), shapes, kernels)
+    return lower(Program("head", 64, sampler, parts.heads[0]), shapes, kernels)
 
 
 def lower_tower(model, *, kernels, bucket, rank, **options):

@@ -1,4 +1,4 @@
-"""The start-up check of each kernel against its twin, on a pretend GPU whose kernels the tests supply."""
+"""The start-up check of each kernel against plain XLA, on a pretend GPU whose kernels the tests supply."""
 
 import json
 import sys
@@ -11,26 +11,26 @@ import pytest
 from jaxmm import Engine, JaxmmError
 from jaxmm.models import family_of
 from jaxmm.runtime.kernels import KernelChoice, Kernels
-from pallas_kernels.lora import xla as lora_twin
-from pallas_kernels.paged_attention import xla as attention_twin
+from pallas_kernels.lora import xla as lora_xla
+from pallas_kernels.paged_attention import xla as attention_xla
 
 
-def on_twin(twin, fault=None):
+def on_xla(xla, fault=None):
     def call(*arguments, backend=None, **options):
-        return fault(twin, *arguments, **options) if fault else twin(*arguments, **options)
+        return fault(xla, *arguments, **options) if fault else xla(*arguments, **options)
 
     return call
 
 
-def slightly_wrong(twin, *arguments, **options):
-    return twin(*arguments, **options).at[3].multiply(1.2)
+def slightly_wrong(xla, *arguments, **options):
+    return xla(*arguments, **options).at[3].multiply(1.2)
 
 
-def wrong_in_decode(twin, first, *arguments, **options):
-    return twin(first, *arguments, **options) * (1.2 if len(first) <= 64 else 1)
+def wrong_in_decode(xla, first, *arguments, **options):
+    return xla(first, *arguments, **options) * (1.2 if len(first) <= 64 else 1)
 
 
-def broken(twin, *arguments, **options):
+def broken(xla, *arguments, **options):
     raise RuntimeError("ptxas failed")
 
 
@@ -41,12 +41,12 @@ def choose(tiny_llama, monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
 
     def choose(option, *, attend=None, add=None, dtype="bfloat16", capability="9.0"):
-        for package, twin, name, fault in [
-            ("paged_attention", attention_twin, "attend", attend),
-            ("lora", lora_twin, "add", add),
+        for package, xla, name, fault in [
+            ("paged_attention", attention_xla, "attend", attend),
+            ("lora", lora_xla, "add", add),
         ]:
-            kernel = {name: on_twin(getattr(twin, name), fault)}
-            version = SimpleNamespace(plan=on_twin(twin.plan), unsupported=lambda **_: None, **kernel)
+            kernel = {name: on_xla(getattr(xla, name), fault)}
+            version = SimpleNamespace(plan=on_xla(xla.plan), unsupported=lambda **_: None, **kernel)
             monkeypatch.setitem(sys.modules, f"pallas_kernels.{package}.gpu", version)
         device = SimpleNamespace(platform="gpu", device_kind="a card", compute_capability=capability)
         choice = KernelChoice(option, model, device, jnp.dtype(dtype))

@@ -1,5 +1,7 @@
 """The scheduler and its pools, driven against a simulated device that records what each page holds."""
 
+from types import SimpleNamespace
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -31,7 +33,10 @@ def content(sequence, position):
 
 class Simulation:
     def __init__(self, **limits):
-        self.scheduler, self.limits = Scheduler(**limits, feature_rows=10), limits
+        plan = SimpleNamespace(
+            **limits, step_tokens=limits["max_num_batched_tokens"], feature_rows=10, max_idle_pages=4
+        )
+        self.scheduler, self.limits = Scheduler(plan, prefix_caching=limits["prefix_caching"]), limits
         self.final_lengths = {}  # of the live sequences, oldest first
         self.pool = {}
 

@@ -20,16 +20,18 @@ def padded_rank(rank: int, minimum: int) -> int:
 class BankLayout(NamedTuple):
     ranks: dict[str, int]
     vectors: frozenset[tuple[str, str]] = frozenset()
+    own_vocab_sizes: frozenset[int] = frozenset()  # of the heads that replace the base's
 
     def holding(self, needs: Iterable[Needs], min_rank: int) -> "BankLayout":
         """This layout, grown where these adapters need it."""
-        ranks, vectors = dict(self.ranks), self.vectors
+        ranks, vectors, sizes = dict(self.ranks), self.vectors, self.own_vocab_sizes
         for each in needs:
             vectors |= each.vectors
+            sizes |= {each.vocab_size} if each.own_head else set()
             for path, rank in each.ranks.items():
                 if rank > ranks.get(path, 0):
                     ranks[path] = padded_rank(rank, min_rank)
-        return BankLayout(ranks, vectors)
+        return BankLayout(ranks, vectors, sizes)
 
     def slot_shapes(self, modules: Mapping[str, Any], dtype: Any) -> Banks:
         """The shape and dtype of one slot of each bank."""
@@ -51,7 +53,7 @@ class BankLayout(NamedTuple):
         return sum(math.prod(shape) * each.itemsize for bank in banks for shape, each in bank.values())
 
     def slot(self, adapter: Adapter | None, modules: Mapping[str, Any], dtype: np.dtype) -> Banks:
-        """One slot of every bank. What the adapter leaves alone is zero, which erases the last tenant."""
+        """One slot of every bank. What the adapter leaves alone is zero, which erases what was there."""
         slot = {
             path: {role: np.zeros(*spec) for role, spec in bank.items()}
             for path, bank in self.slot_shapes(modules, dtype).items()

@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from jaxmm.engine.loading import start_service
 from jaxmm.engine.options import Options, Source
-from jaxmm.engine.service import RequestLike
+from jaxmm.engine.service import Params, RequestLike
 from jaxmm.errors import InputError, JaxmmError
 from jaxmm.outputs.generation import Generation
 from jaxmm.request import Pooling, Result, SamplingParams
@@ -24,12 +24,8 @@ class Engine:
     def __init__(self, model: Source, **options: Any) -> None:
         self.service = start_service(model, Options(**options))  # for jaxmm's own clients; it may change
 
-    __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [
-            *[*inspect.signature(__init__).parameters.values()][:-1],
-            *inspect.signature(Options).parameters.values(),
-        ]
-    )
+    _own, _options = ([*inspect.signature(each).parameters.values()] for each in (__init__, Options))
+    __init__.__signature__ = inspect.Signature(_own[:-1] + _options)  # type: ignore[attr-defined]
 
     def generate(
         self,
@@ -78,13 +74,13 @@ class Engine:
         """Forget an adapter. If it was the default, requests must now name theirs, or `"base"`."""
         with self.service.loop.lock:
             self.service.registry.remove(name)
-        self.service.loop.shrink_banks()
+        self.service.loop.provide([])  # The banks shrink, unless a call still uses it.
 
     def warmup(self) -> None:
         """Compile every bucket now, so that no request waits for the compiler."""
         runner = self.service.loop.runner
-        runner.programs.compile(runner.all_programs(runner.slots.parts))  # Other calls go on meanwhile.
-        with self.service.loop.between_steps():
+        runner.programs.compile(runner.shapes.programs(runner.slots.parts))  # Other calls go on meanwhile.
+        with self.service.loop.exclusive(in_turn=True):
             runner.warm_writes()
 
     def stats(self) -> dict[str, Any]:
@@ -92,9 +88,9 @@ class Engine:
         service, loop = self.service, self.service.loop
         runner, scheduler = loop.runner, loop.scheduler
         return {
-            "device": service.device_kind,
+            "device": runner.shapes.sharding.kind,
             "dtype": service.plan.dtype.name,
-            "kernels": service.choice.name,
+            "kernels": runner.choice.name,
             "max_model_len": service.plan.max_model_len,
             "adapters": list(service.registry.entries),
             "page_size": PAGE_SIZE,
@@ -103,7 +99,7 @@ class Engine:
             "steps": loop.passes,
             "preemptions": scheduler.preemptions,
             "cached_tokens": loop.cached_tokens,
-            "images_encoded": runner.encoder.encoded,
+            "images_encoded": runner.images_encoded,
             "image_cache_hits": scheduler.media.hits,
             "adapter_reads": service.registry.store.reads,
             "adapter_loads": runner.slots.loads,
@@ -129,11 +125,7 @@ class Engine:
                     yield text
 
     def _run(
-        self,
-        requests: list[RequestLike],
-        params: SamplingParams | Pooling | None,
-        return_errors: bool,
-        progress: bool | None,
+        self, requests: list[RequestLike], params: Params, return_errors: bool, progress: bool | None
     ) -> list[Result]:
         results: dict[int, Result] = {}
 
@@ -162,12 +154,9 @@ class Engine:
         bar = Progress(*columns, console=console, disable=not shown, transient=True, redirect_stdout=False)
         outcomes = self.service.as_completed(((requests[index], params) for index in order), find)
         with bar, closing(outcomes):
-            task = bar.add_task(
-                "Embedding" if isinstance(params, Pooling) else "Generating", total=len(order)
-            )
-            for position, outcome in outcomes:
+            title = "Embedding" if isinstance(params, Pooling) else "Generating"
+            for position, outcome in bar.track(outcomes, total=len(order), description=title):
                 record(order[position], outcome)
-                bar.advance(task)
         return [results[index] for index in range(len(requests))]
 
 

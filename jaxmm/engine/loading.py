@@ -41,7 +41,7 @@ def start_service(model: Source, options: Options) -> Service:
         checkpoint = open_checkpoint(folder)
 
     reader = PeftReader(checkpoint)
-    base, config = reader.base, reader.base.model.decoder.config
+    base = reader.base
     builder = base_builder(
         name, checkpoint, base, chat_template=template, mm_processor_kwargs=options.mm_processor_kwargs
     )
@@ -62,52 +62,30 @@ def start_service(model: Source, options: Options) -> Service:
     devices = devices[: options.tensor_parallel_size]
     on_cpu = devices[0].platform == "cpu"
     free = min(free_bytes(device, options.gpu_memory_utilization) for device in devices)
-    image_limits = [
-        each.max_image_features or 0 for each in (builder, *(e.builder for e in entries.values()))
-    ]
+    limits = [each.max_image_features or 0 for each in (builder, *(x.builder for x in entries.values()))]
+    registered = [entry.weights for entry in entries.values() if entry.weights]
     plan = plan_memory(
         shard,
         options,
         free=free // len(devices) if on_cpu else free,
         on_cpu=on_cpu,
-        needs=[entry.weights.needs for entry in entries.values() if entry.weights],
-        max_image_features=max(image_limits) if all(image_limits) else None,
+        needs=[each.needs for each in registered],
+        max_image_features=max(limits) if all(limits) else None,
     )
     choice = KernelChoice(options.kernels, shard, devices[0], plan.dtype)
-    make_scheduler = partial(
-        Scheduler,
-        num_pages=plan.num_pages,
-        max_loras=plan.max_loras,
-        max_num_seqs=plan.max_num_seqs,
-        max_num_batched_tokens=plan.step_tokens,
-        prefix_caching=options.enable_prefix_caching,
-        feature_rows=plan.feature_rows,
-        max_idle_pages=plan.max_idle_pages,
-    )
-    service = Service(
-        model_name=name,
-        folder=checkpoint.folder,
-        device_kind=devices[0].device_kind,
-        vocab_size=config.vocab_size,
-        eos_token_ids=eos_token_ids,
-        prompt_options={
-            "chat_template": template and files.read_template_argument(template),
-            "mm_processor_kwargs": options.mm_processor_kwargs or None,
-        },
-        plan=plan,
-        choice=choice,
-        registry=registry,
-        loop=Loop(
-            Runner(base, Shapes(shard, Sharding(devices), plan, choice.kernels), choice), make_scheduler
-        ),
-    )
-    service.loop.provide(entry.weights for entry in entries.values() if entry.weights)
+    runner = Runner(base, Shapes(shard, Sharding(devices), plan, choice.kernels), choice)
+    loop = Loop(runner, partial(Scheduler, plan, prefix_caching=options.enable_prefix_caching))
+    loop.provide(registered)
     logger.info(
         "%s on %s%s, %s, %s kernels, KV pool of %s tokens (%.2f GiB)",
-        *(name, f"{len(devices)} x " * (len(devices) > 1), service.device_kind, plan.dtype, choice.name),
+        *(name, f"{len(devices)} x " * (len(devices) > 1), devices[0].device_kind, plan.dtype, choice.name),
         *(f"{plan.num_pages * PAGE_SIZE:,}", plan.num_pages * plan.page_bytes * len(devices) / 2**30),
     )
-    return service
+    prompt_options = {
+        "chat_template": template and files.read_template_argument(template),
+        "mm_processor_kwargs": options.mm_processor_kwargs or None,
+    }
+    return Service(name, checkpoint.folder, eos_token_ids, prompt_options, plan, registry, loop)
 
 
 def _open_base(adapter: str, folder: Path) -> tuple[str, Checkpoint]:

@@ -16,6 +16,7 @@ from jaxmm.scheduling.scheduler import Scheduler
 from jaxmm.scheduling.sequence import Chunk, Sequence
 
 MAX_PASSES = 8
+MAX_QUEUED = 32  # programs; on a CPU, starting another would wait
 ROWS_FOR_A_PASS = 4  # with fewer sequences, the host keeps up without a step of several passes
 SERVED_STEP_SECONDS = 0.025  # a request that arrives waits for the step under way
 
@@ -28,20 +29,16 @@ class Loop:
     """
 
     def __init__(self, runner: Runner, make_scheduler: Callable[[], Scheduler]) -> None:
-        self.lock = threading.RLock()
-        self.scheduler = make_scheduler()
+        self.lock, self._next_in_line = threading.RLock(), threading.RLock()
+        self.scheduler, self._make_scheduler = make_scheduler(), make_scheduler
         self.overlap = True
-        self.passes = self.cached_tokens = 0
+        self.passes = self.cached_tokens = self._num_provided = 0
         self._runner: Runner | None = runner
-        self._make_scheduler = make_scheduler
         self._samples: dict[Sequence, Sample] = {}
         self._pending: deque[Pass] = deque()
-        # Registered, or removed and still held by a call.
-        self._adapters: WeakSet[Registered] = WeakSet()
-        self._num_provided = 0
+        self._adapters: WeakSet[Registered] = WeakSet()  # registered, or removed and still held by a call
         # The garbage collector may close a stream in the middle of a step, so aborts wait here.
         self._aborted: list[Sample] = []
-        self._next_in_line = threading.RLock()
         self._busy = self._damaged = self._has_company = False
         self._updated_at, self._pass_seconds = 0.0, 1.0
 
@@ -71,7 +68,7 @@ class Loop:
                 else:
                     if not active:
                         return
-                with self._exclusive(in_turn=True):
+                with self.exclusive(in_turn=True):
                     for generation in active[num_running:]:
                         self._add(generation)
                     if seen == self._updated_at:  # If not, another thread has made news to pass on first.
@@ -86,35 +83,21 @@ class Loop:
         with self.lock:
             self._aborted += [sample for generation in generations for sample in generation.samples]
             if self._runner and not self._busy:
-                with self._exclusive():
+                with self.exclusive():
                     pass
 
-    def provide(self, adapters: Iterable[Registered] = ()) -> None:
+    def provide(self, adapters: list[Registered]) -> None:
         """Fit the device's banks to these adapters and those still in use. Raises if they cannot be had."""
-        adapters = list(adapters)
         with self.lock:
             runner, is_streaming = self.runner, self._is_streaming()
             layout = runner.slots.layout_for([each.needs for each in (*self._adapters, *adapters)])
-        if is_streaming:  # Streams go on with the old banks until the programs for the new ones are ready.
+        if is_streaming and layout != runner.slots.layout:  # Streams go on until the new programs are ready.
             in_use = {key[:3] for key in list(runner.programs.compiled)}
-            upcoming = runner.all_programs(runner.slots.parts_for(layout))
+            upcoming = runner.shapes.programs(runner.slots.parts_for(layout))
             runner.programs.compile(each for each in upcoming if each[:3] in in_use)
-        with self._exclusive(in_turn=True):
+        with self.exclusive(in_turn=True):
             self._adapters.update(adapters)
             self._fit_banks()
-
-    def shrink_banks(self) -> None:
-        """If an adapter has gone. That compiles programs again, so it waits until no stream is running."""
-        with self._exclusive():
-            if len(self._adapters) < self._num_provided and not self._is_streaming():
-                self._fit_banks()
-
-    @contextmanager
-    def between_steps(self) -> Iterator[Runner]:
-        """Hold the device with no step under way."""
-        with self._exclusive(in_turn=True):
-            self._update(keep=0)
-            yield self.runner
 
     def step(self) -> None:
         """Hand out tokens, and start a step unless the one before has several passes left."""
@@ -126,14 +109,12 @@ class Loop:
         hurried = is_streaming and self._has_company  # A stream must not pause for another's sake.
         chunks = scheduler.schedule(partial(self._can_admit, hurried=hurried), wait_for_media=hurried)
         if hurried and all(start >= sequence.prompt_length for sequence, start, _, _ in chunks):
-            runner.encode(scheduler.running[len(chunks) : len(chunks) + 1], one_call=True)
+            runner.load(scheduler.running[len(chunks) : len(chunks) + 1], one_call=True)
         if not chunks:
-            return self._update(keep=0)
+            return self._update()
         must_wait = self._must_wait_for(chunks)
         passes = 1 if must_wait else scheduler.reserve_passes(chunks, self._most_passes())
-        for started in runner.execute(
-            chunks, passes, hurried=hurried, catch_up=partial(self._update, keep=0)
-        ):
+        for started in runner.execute(chunks, passes, hurried=hurried, catch_up=self._update):
             self._pending.append(started)
         runner.slots.stage(each.adapter for each in scheduler.next_waiting() if each.adapter)
         self.passes += passes
@@ -146,7 +127,7 @@ class Loop:
             self._runner = None
 
     @contextmanager
-    def _exclusive(self, *, in_turn: bool = False) -> Iterator[None]:
+    def exclusive(self, *, in_turn: bool = False) -> Iterator[None]:
         """Hold the scheduler and the device. If the block is cut short, as by Ctrl-C, both start afresh."""
         with ExitStack() as stack:
             # Locks are unfair, so a thread that steps without rest would keep the others out.
@@ -173,9 +154,12 @@ class Loop:
             self.scheduler.add(sample.sequence)
 
     def _fit_banks(self) -> None:
-        needs = [each.needs for each in self._adapters]
-        self._update(keep=0)
-        self.runner.provide(needs)
+        needs, slots, programs = [x.needs for x in self._adapters], self.runner.slots, self.runner.programs
+        if (layout := slots.layout_for(needs)) != slots.layout:
+            self._update()
+            before, slots.layout = slots.parts, layout
+            slots.clear()
+            programs.keep_only(before, slots.parts)  # An adapter may come and go.
         self._num_provided = len(needs)
 
     def _is_streaming(self) -> bool:
@@ -189,8 +173,8 @@ class Loop:
         return may_wait or not sequence.adapter or self.runner.slots.is_at_hand(sequence.adapter)
 
     def _most_passes(self) -> int:
-        running = self.scheduler.running
-        most = min(MAX_PASSES, len(running) // ROWS_FOR_A_PASS, self.runner.shapes.most_passes)
+        running, programs_a_pass = self.scheduler.running, len(self.runner.slots.parts.stages) + 1
+        most = min(MAX_PASSES, len(running) // ROWS_FOR_A_PASS, MAX_QUEUED // programs_a_pass)
         if any(each.served or each.streamed for each in running):
             most = min(most, int(SERVED_STEP_SECONDS / max(self._pass_seconds, 1e-6)))
         return most
@@ -203,18 +187,18 @@ class Loop:
         only_first_tokens = all(chunk.end == chunk.sequence.prompt_length for chunk in chunks)
         return only_first_tokens and not self.scheduler.waiting
 
-    def _update(self, keep: int) -> None:
+    def _update(self, keep: int = 0) -> None:
         """Wait for all but the last `keep` passes, and hand out what they gave."""
         samples, count = self._samples, len(self._pending) - keep
-        if count > 1:
-            self._pending[count - 1].wait()  # once, and not for each
+        if count > 1:  # Waking once is cheaper than waking for each.
+            self._pending[count - 1].wait()
         for _ in range(count):
             done = self._pending.popleft()
             for chunk, scores in done.prompt_scores:
                 if sample := samples.get(chunk.sequence):
                     sample.prompt_scores[chunk.start :] = scores  # A pre-empted prompt starts over.
-            for chunk, vector in done.pooled():
-                if (sample := samples.get(chunk.sequence)) and sample.add_pooled(chunk, vector):
+            for chunk, hidden, rows in done.to_pool:
+                if (sample := samples.get(chunk.sequence)) and sample.add_pooled(chunk, hidden, rows):
                     self._remove(sample)
             for sequence, score in done.tokens():
                 if (sample := samples.get(sequence)) and sample.add_token(score):

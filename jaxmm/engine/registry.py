@@ -76,7 +76,8 @@ class Registry:
         return Entry(name, weights, builder, stops)
 
     def add(self, entries: dict[str, Entry]) -> None:
-        self._forget(*entries.keys() & self.entries.keys())
+        for name in entries.keys() & self.entries.keys():
+            self._forget(name)
         self.entries = self.entries | entries
         for entry in entries.values():
             if entry.weights and entry.weights.cached:
@@ -105,10 +106,9 @@ class Registry:
         with _named(entry.name):
             return self.store.get(entry.weights) if entry.weights else None
 
-    def _forget(self, *names: str) -> None:
-        for name in names:
-            if weights := self.entries[name].weights:
-                self.store.forget(weights)
+    def _forget(self, name: str) -> None:
+        if weights := self.entries[name].weights:
+            self.store.forget(weights)
 
     def _unknown(self, name: str) -> str:
         known = [BASE, *self.entries]

@@ -19,41 +19,34 @@ from jaxmm.errors import AdapterError, InputError, JaxmmError
 from jaxmm.inputs.prefetch import prefetch
 from jaxmm.outputs.generation import Generation, Sample
 from jaxmm.request import Pooling, Request, Result, SamplingParams
-from jaxmm.runtime.kernels import KernelChoice
 from jaxmm.runtime.memory import MemoryPlan
 from jaxmm.scheduling.sequence import Sequence
 
 RequestLike = Request | str | abc.Sequence[int]
-Task = tuple[RequestLike, SamplingParams | Pooling | None]
+Params = SamplingParams | Pooling | None
+Task = tuple[RequestLike, Params]
 INPUT_WORKERS = min(8, os.cpu_count() or 1)
 # Waiting for the next input makes a call's batches the same in every run. One that hangs is not waited for.
 INPUT_PATIENCE_SECONDS = 2.0
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Service:
     model_name: str
     folder: Path
-    device_kind: str
-    vocab_size: int
     eos_token_ids: frozenset[int]
     prompt_options: dict[str, Any]  # the engine's own template and image settings
     plan: MemoryPlan
-    choice: KernelChoice
     registry: Registry
     loop: Loop
 
     def register(self, entries: dict[str, Entry]) -> None:
-        self.loop.provide(entry.weights for entry in entries.values() if entry.weights)
+        self.loop.provide([entry.weights for entry in entries.values() if entry.weights])
         with self.loop.lock:
             self.registry.add(entries)
 
     def prepare(
-        self,
-        request: RequestLike,
-        params: SamplingParams | Pooling | None,
-        find: Finder | None = None,
-        **how: Any,
+        self, request: RequestLike, params: Params, find: Finder | None = None, **how: Any
     ) -> Generation:
         """Decode images, tokenize, and read the adapter if need be. Thread-safe. `how`: streamed, served."""
         request = request if isinstance(request, Request) else Request(request)
@@ -90,7 +83,9 @@ class Service:
             )
             for index in range(params.n)
         )
-        vocab_size = entry.weights.needs.vocab_size if entry.weights else self.vocab_size
+        vocab_size = (
+            entry.weights.needs if entry.weights else self.loop.runner.shapes.model.decoder.config
+        ).vocab_size
         samples = [Sample(each, entry.builder.tokenizer, vocab_size) for each in sequences]
         return Generation(samples=samples, pooling=pooling, adapter_name=entry.name, registered=entry.weights)
 
@@ -123,16 +118,11 @@ class Service:
 
     def fingerprint(self, adapter: str) -> str:
         """A hash of what decides an adapter's answers beyond the model, or with "base" the model's."""
-        entry = self.registry.lookup()(adapter)
-        if entry.weights is None:
-            options = self.prompt_options | {"dtype": self.plan.dtype.name}
-            return fingerprint(
-                self.folder, samples=self.loop.runner.weight_samples, files=(), options=options
-            )
-        require_unchanged(entry.weights)
-        return fingerprint(
-            entry.weights.folder, samples={}, files=adapter_files(entry.weights.folder), options=None
-        )
+        if weights := self.registry.lookup()(adapter).weights:
+            require_unchanged(weights)
+            return fingerprint(weights.folder, samples={}, files=adapter_files(weights.folder), options=None)
+        options = self.prompt_options | {"dtype": self.plan.dtype.name}
+        return fingerprint(self.folder, samples=self.loop.runner.weight_samples, files=(), options=options)
 
     def _has_room(self, generations: Iterable[Generation]) -> bool:
         sequences = [generation.samples[-1].sequence for generation in generations]

@@ -68,9 +68,9 @@ class BaseWeights(NameMap):
             ):
                 raise CheckpointError(f"{folder} holds {name} twice, under different spellings.")
         # Either of a tied pair stands for the other. Where both are stored, transformers too uses both.
-        for name, twin in zip(self.tied, reversed(self.tied), strict=True):
-            if twin in stored:
-                stored.setdefault(name, stored[twin])
+        for name, other in zip(self.tied, reversed(self.tied), strict=True):
+            if other in stored:
+                stored.setdefault(name, stored[other])
         if missing := self.places.keys() - stored.keys():
             raise CheckpointError(f"{folder} lacks the tensor {_listed(missing)}.")
         if left_over := [stored[name] for name in stored.keys() - self.places.keys()]:

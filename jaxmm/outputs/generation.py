@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -31,9 +31,9 @@ class Sample:
             self._constraint = make_constraint(schema, tokenizer, vocab_size=vocab_size, stop_token_ids=stops)
             sequence.allowed = self._constraint.allowed()
 
-    def add_pooled(self, chunk: Chunk, vector: np.ndarray) -> bool:
+    def add_pooled(self, chunk: Chunk, hidden: Any, rows: slice) -> bool:
         """Returns whether the sample has ended. A pre-empted prompt starts over."""
-        self.pooled = vector + (self.pooled if chunk.start else 0)
+        self.pooled = np.asarray(hidden)[rows].sum(0, np.float32) + (self.pooled if chunk.start else 0)
         if not np.isfinite(self.pooled).all():
             self.fail(JaxmmError(NOT_FINITE))
         elif chunk.is_last:
@@ -102,9 +102,8 @@ class Generation:
         )
         if self.pooling:
             vector = sample.pooled / (sequence.prompt_length if self.pooling.kind == "mean" else 1)
-            result.embedding = (
-                vector / max(float(np.linalg.norm(vector)), 1e-12) if self.pooling.normalize else vector
-            )
+            length = max(float(np.linalg.norm(vector)), 1e-12) if self.pooling.normalize else 1
+            result.embedding = vector / length
         if params.logprobs is not None:
             result.logprobs = [score.logprob for score in sample.scores]
             result.top_logprobs = [score.top for score in sample.scores]

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,19 +18,14 @@ from jaxmm.models.family import Model
 from jaxmm.models.tower import Tower
 from jaxmm.scheduling.sequence import PAGE_SIZE
 from pallas_kernels import Backend, lora
-from pallas_kernels.paged_attention import (
-    AttentionSpec,
-    RaggedBatch,
-    paged_attention,
-    plan_attention,
-    unsupported,
-)
+from pallas_kernels.cases import AttentionCase, LoraCase
+from pallas_kernels.paged_attention import unsupported
 
 logger = logging.getLogger(__name__)
 
 # Relative to a row's norm. bfloat16 rounding gives under 0.01, and a wrong page or slot about 1.
 TOLERANCE = 0.03
-
+WAY_OUT = "Use kernels='auto' or 'xla'."
 _BACKENDS: dict[int, Backend] = {8: "ampere", 9: "hopper"}  # by major compute capability
 
 
@@ -44,7 +39,8 @@ class KernelChoice:
     """The engine's `kernels` option, resolved for one device and model."""
 
     def __init__(self, option: str, model: Model, device: Any, dtype: np.dtype) -> None:
-        self._option, self._shards = option, model.decoder.config.shards
+        self._option, self._interprets = option, option == "interpret"
+        self._shards = model.decoder.config.shards
         self._checked_lora_shapes: set[tuple[Any, ...]] = set()
         self.kernels = Kernels()
         if option == "xla":
@@ -53,19 +49,11 @@ class KernelChoice:
         backend: Backend = "hopper" if option == "interpret" else backend_for(device)
         if reason := _why_no_kernels(backend, config, device, dtype):
             if option != "auto":
-                raise JaxmmError(
-                    f"kernels={option!r} cannot run here: {reason}. Use kernels='auto' or 'xla'."
-                )
+                raise JaxmmError(f"kernels={option!r} cannot run here: {reason}. {WAY_OUT}")
             if device.platform == "gpu":
                 logger.info("Using the XLA path: %s.", reason)
         else:
-            # The check's sequences are short, so it shortens any window.
-            specs = map(config.attention_spec, range(config.num_layers))
-            short = dict.fromkeys(spec._replace(window=spec.window and 550) for spec in specs)
-            cases = [
-                partial(_attention_case, config, spec, step) for spec in short for step in _ATTENTION_STEPS
-            ]
-            checked = all(self._agrees("paged attention", case, backend) for case in cases)
+            checked = all(self._agrees("paged attention", case, backend) for case in _attention_cases(config))
             self.kernels = Kernels(attention=backend if checked else "xla", lora=backend)
         if tower and _compute_capability(device) >= 8 and dtype == jnp.bfloat16:
             if problem := _compare(partial(_tower_case, tower), "cudnn"):
@@ -78,9 +66,7 @@ class KernelChoice:
         """Which path runs: "xla", "interpret", "pallas-hopper" or "pallas-ampere", and any fallback."""
         attention, lora, _ = self.kernels
         if attention == lora:
-            return (
-                "xla" if lora == "xla" else "interpret" if self._option == "interpret" else f"pallas-{lora}"
-            )
+            return "xla" if lora == "xla" else "interpret" if self._interprets else f"pallas-{lora}"
         return f"pallas-{attention} (LoRA: xla)" if lora == "xla" else f"pallas-{lora} (attention: xla)"
 
     @property
@@ -89,7 +75,7 @@ class KernelChoice:
 
     def context(self) -> contextlib.AbstractContextManager[None]:
         """Programs are traced and run inside this."""
-        if self._option != "interpret":
+        if not self._interprets:
             return contextlib.nullcontext()
         from pallas_kernels.interpreter import interpret_kernels
 
@@ -103,16 +89,17 @@ class KernelChoice:
         if lora.unsupported(in_features=layer.in_features, parts=layer.parts, rank=rank, backend=backend):
             return  # this projection alone takes the XLA version
         if (shape := (layer.in_features, layer.parts, rank)) not in self._checked_lora_shapes:
-            cases = [partial(_lora_case, *shape, rows) for rows in (64, 320)]  # low tiles, and full ones
+            # Base rows, a one-row segment and one across a tile's edge, in low tiles and in full ones.
+            cases = [LoraCase([(3, 4, 1), (4, rows - 20, 0)], rows, *shape) for rows in (64, 320)]
             if not all(self._agrees("multi-LoRA", case, backend) for case in cases):
                 self.kernels = self.kernels._replace(lora="xla")
             self._checked_lora_shapes.add(shape)
 
-    def _agrees(self, name: str, case: Callable[[Any], Any], backend: Backend) -> bool:
+    def _agrees(self, name: str, case: AttentionCase | LoraCase, backend: Backend) -> bool:
         # The interpreter is itself a checking tool, and slow.
-        problem = None if self._option == "interpret" else _compare(case, backend)
+        problem = None if self._interprets else _compare(partial(_run, case), backend)
         if problem and self._option == "pallas":
-            raise JaxmmError(f"The {name} kernel {problem}. Use kernels='auto' or 'xla'.")
+            raise JaxmmError(f"The {name} kernel {problem}. {WAY_OUT}")
         if problem:
             logger.warning("The %s kernel %s; using its XLA version.", name, problem)
         return not problem
@@ -130,13 +117,9 @@ def backend_for(device: Any) -> Backend:
 
 def _why_no_kernels(backend: Backend, config: DecoderConfig, device: Any, dtype: np.dtype) -> str | None:
     if backend == "xla":
-        return (
-            f"the Pallas kernels need an Ampere, Ada or Hopper GPU, and this device is {device.device_kind}"
-        )
+        return f"the Pallas kernels need an Ampere, Ada or Hopper GPU, and this is {device.device_kind}"
     if jax.__version_info__ < (0, 11, 2):
-        return (
-            f"the Pallas kernels need Python 3.12 and JAX 0.11.2 or newer, and this is JAX {jax.__version__}"
-        )
+        return f"the Pallas kernels need Python 3.12 and JAX 0.11.2 or newer, not JAX {jax.__version__}"
     if dtype != jnp.bfloat16:
         return "the Pallas kernels need dtype='bfloat16'"
     head_dim, value_dim = config.pool_shape(1, PAGE_SIZE)[-1], config.attention_spec(0).value_dim
@@ -154,46 +137,25 @@ def _compare(case: Callable[[Any], Any], backend: str) -> str | None:
     return None if (error_norms <= TOLERANCE * norms).all() else "differs from its XLA version"
 
 
-def _normal(seed: int, *shape: int, scale: float = 1) -> Any:
-    return (np.random.default_rng(seed).standard_normal(shape, np.float32) * scale).astype(jnp.bfloat16)
+def _run(case: AttentionCase | LoraCase, backend: Backend) -> jax.Array:
+    return case.run(*case.operands(), backend=backend, keep=False)
 
 
-# (tokens, query starts, lengths): a decode step, whose long sequence is split, and one with prefills.
-_ATTENTION_STEPS = [(4, [0, 1, 2, 3, 3], [1, 700, 70, 0]), (128, [0, 1, 2, 72, 121], [1, 500, 70, 733])]
-
-
-def _attention_case(config: DecoderConfig, spec: AttentionSpec, step: Any, backend: Backend) -> jax.Array:
-    tokens, starts, lengths = step
-    shuffled_pages = np.random.default_rng(0).permutation(192).reshape(4, 48)
-    batch = RaggedBatch(*(jnp.array(each, jnp.int32) for each in (starts, lengths, shuffled_pages)))
-
-    @jax.jit
-    def run(queries: jax.Array, pool: jax.Array, batch: RaggedBatch) -> jax.Array:
-        plan = plan_attention(batch, num_tokens=tokens, group_size=config.group_size, backend=backend)
-        return paged_attention(queries, pool, plan, spec=spec, backend=backend)
-
-    pool = _normal(1, *config.pool_shape(192, PAGE_SIZE))
-    return run(_normal(2, tokens, config.num_heads, pool.shape[-1]), pool, batch)
-
-
-def _lora_case(in_features: int, parts: tuple[int, ...], rank: int, rows: int, backend: Backend) -> jax.Array:
-    """Base rows, a one-row segment, and one that crosses a tile's edge."""
-    segments = lora.Segments(*jnp.array([[3, 4], [4, rows - 20], [1, 0]], jnp.int32))
-    bank = lora.Bank(
-        _normal(0, 2, len(parts) * rank, in_features, scale=in_features**-0.5),
-        _normal(1, 2, rank, sum(parts), scale=rank**-0.5),
-        jnp.ones(2, jnp.int32),
+def _attention_cases(config: DecoderConfig) -> Iterator[AttentionCase]:
+    """A decode step, whose long sequence is split, and one with prefills. Both are longer than any window."""
+    _, _, kv_heads, _, head_dim = config.pool_shape(1, PAGE_SIZE)
+    shape = partial(
+        AttentionCase, kv_heads=kv_heads, group_size=config.num_heads // kv_heads, head_dim=head_dim
     )
-
-    @jax.jit
-    def run(y: jax.Array, x: jax.Array, bank: lora.Bank, segments: lora.Segments) -> jax.Array:
-        plan = lora.plan_lora(segments, num_rows=rows, backend=backend)
-        return lora.add_lora(y, x, bank, plan, parts=parts, backend=backend)
-
-    return run(_normal(2, rows, sum(parts)), _normal(3, rows, in_features), bank, segments)
+    specs = map(config.attention_spec, range(config.num_layers))
+    for cap, window, width in dict.fromkeys((x.soft_cap, x.window and 550, x.value_dim) for x in specs):
+        for step in ([(1, 1), (1, 700), (1, 70)], 4), ([(1, 1), (1, 500), (70, 70), (49, 733)], 128):
+            yield shape(*step, soft_cap=cap, window=window, value_dim=width)
 
 
 def _tower_case(tower: Tower, implementation: TowerAttention) -> jax.Array:
     attend, patches = tower.trial_attention(implementation)
-    q, k, v = _normal(0, 3, patches, tower.config.num_heads, tower.config.head_dim)
-    return jax.jit(lambda attend, *operands: attend(*operands))(attend, q, k, v)
+    operands = np.random.default_rng(0).normal(
+        size=(3, patches, tower.config.num_heads, tower.config.head_dim)
+    )
+    return jax.jit(lambda attend, operands: attend(*operands))(attend, operands.astype(jnp.bfloat16))

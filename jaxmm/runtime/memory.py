@@ -57,12 +57,7 @@ def free_bytes(device: Any, utilization: float) -> int:
 
 
 def adapter_bytes(
-    layers: Mapping[str, Any],
-    layout: BankLayout,
-    needs: Sequence[Needs],
-    slots: int,
-    dtype: np.dtype,
-    shards: int,
+    layers: Mapping[str, Any], layout: BankLayout, needs: Sequence[Needs], slots: int, dtype: Any, shards: int
 ) -> int:
     """The banks, and the whole tensors of the adapters that have the most of them."""
     held = slots + STAGED_ADAPTERS
@@ -82,20 +77,17 @@ def plan_memory(
     """Plan for one device's abstract shard of a model, leaving room for later LoRA on every linear layer."""
     config, step_tokens = model.decoder.config, options.step_tokens(on_cpu)
     max_model_len = options.max_model_len or config.max_positions
-    if max_model_len > config.max_positions:
-        raise InputError(
-            f"max_model_len is {max_model_len}, but this model has {config.max_positions} positions."
-        )
+    if max_model_len > (positions := config.max_positions):
+        raise InputError(f"max_model_len is {max_model_len}, but this model has {positions} positions.")
     weights = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(model))
     weights -= model.tied_head * math.prod(model.decoder.head.weight.shape)
     rank = options.max_lora_rank or max((max(each.ranks.values(), default=1) for each in needs), default=1)
     layout = BankLayout(dict.fromkeys(linears(model), padded_rank(rank, MIN_PLANNED_RANK))).holding(needs, 1)
+    feature_size = config.hidden_size * (model.tower.num_outputs if model.tower else 0)
 
     def tower_buckets() -> list[int]:
         largest_image = min(max_model_len, max_image_features or max_model_len)
         return model.tower.buckets(step_tokens, largest_image) if model.tower else []
-
-    feature_size = config.hidden_size * (model.tower.num_outputs if model.tower else 0)
 
     def feature_rows(dtype: np.dtype) -> int:
         values = min(weights // 16, FEATURE_POOL_BYTES // dtype.itemsize)
@@ -105,19 +97,16 @@ def plan_memory(
         """All but the pool, and the adapters' part of that."""
         adapters = adapter_bytes(modules(model), layout, needs, options.max_loras, dtype, config.shards)
         workspace = _workspace_bytes(model, options, step_tokens, tower_buckets(), dtype)
-        return (
-            weights + feature_rows(dtype) * feature_size
-        ) * dtype.itemsize + adapters + workspace, adapters
+        values = weights + feature_rows(dtype) * feature_size
+        return values * dtype.itemsize + adapters + workspace, adapters
 
     fits = on_cpu and fixed_bytes(np.dtype(np.float32))[0] + CPU_POOL_BYTES <= free
     dtype = jnp.dtype(("float32" if fits else "bfloat16") if options.dtype == "auto" else options.dtype)
     page_bytes = config.num_layers * math.prod(config.pool_shape(1, PAGE_SIZE)) * dtype.itemsize
     # A shorter context bounds images too, and so frees the tower's workspace for the pool.
-    while model.tower and not (options.max_model_len or options.kv_cache_memory_bytes):
-        if (
-            max_model_len <= SHORTEST_CONTEXT
-            or fixed_bytes(dtype)[0] + pages_for(max_model_len // 2) * page_bytes <= free
-        ):
+    may_shorten = model.tower and not (options.max_model_len or options.kv_cache_memory_bytes)
+    while may_shorten and max_model_len > SHORTEST_CONTEXT:
+        if fixed_bytes(dtype)[0] + pages_for(max_model_len // 2) * page_bytes <= free:
             break
         max_model_len //= 2
     one_sequence = pages_for(max_model_len)
@@ -141,10 +130,8 @@ def plan_memory(
                 f"The KV pool holds {tokens} tokens, but max_model_len is {max_model_len}. {way_out}."
             )
         max_model_len = tokens
-    if max_model_len < (options.max_model_len or config.max_positions):
-        logger.warning(
-            "max_model_len is lowered from %d to the %d tokens that fit.", config.max_positions, max_model_len
-        )
+    if max_model_len < (options.max_model_len or positions):
+        logger.warning("max_model_len is lowered from %d to the %d that fit.", positions, max_model_len)
     return MemoryPlan(
         dtype=dtype,
         num_pages=num_pages,
@@ -167,7 +154,7 @@ def _workspace_bytes(
     config = model.decoder.config
     queries = config.num_heads * config.pool_shape(1, 1)[-1]
     largest = 4 * max(
-        step_tokens * (4 * config.intermediate_size + 8 * config.hidden_size + 4 * queries),
+        step_tokens * (6 * config.intermediate_size + 8 * config.hidden_size + 4 * queries),
         8 * max(options.max_num_seqs, 64) * config.vocab_size,
     )
     if model.tower:

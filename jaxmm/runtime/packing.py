@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmm.models.family import Model
+from jaxmm.runtime.memory import MemoryPlan
 from jaxmm.runtime.sampling import IN_PROMPT, IS_STOP, ONE_OUTPUT, Sampler, SamplingBatch
 from jaxmm.runtime.traced import OUT_OF_BOUNDS, DecoderBatch, HeadBatch
 from jaxmm.scheduling.sequence import NO_SLOT, PAGE_SIZE, Chunk, Sequence, feature_rows
@@ -27,11 +29,12 @@ def padded(values: Any, length: int, fill: int = 0) -> Any:
 
 
 def pack_decoder(
-    chunks: list[Chunk], bucket: int, max_pages: int, *, max_num_seqs: int, axes: int, adds_features: bool
+    chunks: list[Chunk], bucket: int, width: int, model: Model, plan: MemoryPlan
 ) -> DecoderBatch:
-    num_sequences = min(bucket, max_num_seqs)
+    """`width` is the page table's."""
+    num_sequences, axes = min(bucket, plan.max_num_seqs), 3 if model.decoder.config.rotary_axes else 1
     starts = [0, *accumulate([chunk.end - chunk.start for chunk in chunks])]
-    page_table: Any = np.zeros((num_sequences, max_pages), np.int32)
+    page_table: Any = np.zeros((num_sequences, width), np.int32)
     token_ids: list[int] = []
     positions: list[int] = []
     places: list[int] = []
@@ -41,7 +44,7 @@ def pack_decoder(
         if end > len(sequence.token_ids):
             token_ids.append(-1 - sequence.row)
         positions += range(start + sequence.position_shift, end + sequence.position_shift)
-        places += range(row * max_pages * PAGE_SIZE + start, row * max_pages * PAGE_SIZE + end)
+        places += range(row * width * PAGE_SIZE + start, row * width * PAGE_SIZE + end)
     lengths = padded([chunk.end for chunk in chunks], num_sequences)
     batch: Any = DecoderBatch(
         token_ids=padded(token_ids, bucket),
@@ -62,8 +65,21 @@ def pack_decoder(
                 if features := feature_rows(span, start, end):
                     tokens = span.token_indices[features] - start + first
                     batch.feature_rows[tokens] = sequence.features[sequence.media_key(span)].rows[features]
-                    batch.drops_embedding[tokens] |= not adds_features
+                    batch.drops_embedding[tokens] |= not (model.tower and model.tower.adds_to_embeddings)
     return batch
+
+
+def own_embeddings(chunks: list[Chunk], batch: Any, model: Model, plan: MemoryPlan) -> np.ndarray | None:
+    """[bucket, hidden], if any adapter has embeddings of its own. Other rows are zeros."""
+    given, config = None, model.decoder.config
+    for first, (sequence, start, end, _) in zip(batch.ragged.query_starts, chunks, strict=False):
+        if sequence.adapter and sequence.adapter.embedding:
+            given = np.zeros((len(batch.places), config.hidden_size), plan.dtype) if given is None else given
+            rows = sequence.adapter.embedding(np.array(sequence.token_ids[start:end]))
+            given[first : first + len(rows)] = rows * config.embedding_scale
+    if given is not None and model.tower and not model.tower.adds_to_embeddings:
+        given[batch.feature_rows != OUT_OF_BOUNDS] = 0
+    return given
 
 
 def _segments(chunks: list[Chunk], first_rows: Any, length: int) -> Segments:
@@ -94,9 +110,8 @@ def pack_head(chunks: list[Chunk], indices: list[int], bucket: int, sampler: Sam
         table[: len(chunks)] = [_sampling_row(chunk.sequence) for chunk in chunks]
     table["row"] = padded([chunk.sequence.row for chunk in chunks], bucket, OUT_OF_BOUNDS)
     columns: list[Any] = [table[name] for name in SamplingBatch._fields]
-    return HeadBatch(
-        padded(indices, bucket), _segments(chunks, range(bucket + 1), bucket), SamplingBatch(*columns)
-    )
+    segments = _segments(chunks, range(bucket + 1), bucket)
+    return HeadBatch(padded(indices, bucket), segments, SamplingBatch(*columns))
 
 
 def _sampling_row(sequence: Sequence) -> tuple[Any, ...]:

@@ -1,86 +1,15 @@
-"""The base weights on the device, as flat lists that programs take."""
-
-import copy
-import functools
-import itertools
-import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+"""Loading the base weights onto the device."""
 
 import jax
 import numpy as np
 
-from jaxmm.adapters.banks import Banks
 from jaxmm.checkpoints.fingerprints import tensor_sample
-from jaxmm.layers.decoder import Decoder
 from jaxmm.models.family import EMBEDDING, HEAD, Model, modules, parameters
+from jaxmm.models.parts import Key
 from jaxmm.models.weights import BaseWeights
 from jaxmm.runtime.sharding import Sharding
 
-Key = tuple[str, str]  # a module's path, and the kind of one of its parameters
-BANK = "bank "  # before a role, for the kind of a bank
 ALIGNMENT = 64
-_signatures = itertools.count()
-
-
-class Flat(NamedTuple):
-    """A module as leaves and a static structure, since flattening one takes milliseconds."""
-
-    module: Any  # abstract
-    structure: Any
-    keys: list[Key]
-    leaves: list[Any]
-    signature: int  # equal for modules that one compiled program can run
-
-    def replacing(self, arrays: Mapping[Key, Any]) -> "Flat":
-        return self._replace(leaves=list(map(arrays.get, self.keys, self.leaves)))
-
-
-class Parts(NamedTuple):
-    """A model as its programs take it."""
-
-    stages: list[Flat]  # each a decoder with the next few layers
-    head: Flat
-    tower: Flat | None
-
-    def replacing(self, arrays: Mapping[Key, Any]) -> "Parts":
-        tower = self.tower and self.tower.replacing(arrays)
-        return Parts([each.replacing(arrays) for each in self.stages], self.head.replacing(arrays), tower)
-
-    @property
-    def signatures(self) -> set[int]:
-        return {each.signature for each in (*self.stages, self.head, self.tower) if each}
-
-
-@functools.cache
-def _signature(structure: Any, shapes: tuple[Any, ...]) -> int:
-    return next(_signatures)
-
-
-def flatten(module: Any, path: str, banks: Banks, first_layer: int = 0) -> Flat:
-    """An abstract module that is at `path` in its model, with its abstract banks attached."""
-    module, key_of = jax.tree.map(copy.copy, module), dict[int, Key]()
-    for inner, each in modules(module).items():
-        inner = re.sub(r"(?<=^layers\.)\d+", lambda index: str(int(index[0]) + first_layer), inner)
-        whole_path = f"{path}.{inner}".rstrip(".")
-        key_of |= {id(value.get_value()): (whole_path, kind) for kind, value in parameters(each).items()}
-        if whole_path in banks and (whole_path, inner) != (HEAD, "head"):
-            each.banks = banks[whole_path]
-            key_of |= {id(bank): (whole_path, BANK + role) for role, bank in each.banks.items()}
-    leaves, structure = jax.tree.flatten(module)
-    signature = _signature(structure, tuple(leaf.shape for leaf in leaves))
-    return Flat(module, structure, [key_of[id(leaf)] for leaf in leaves], leaves, signature)
-
-
-def split_model(model: Model, banks: Banks, stage_layers: int) -> Parts:
-    config = model.decoder.config
-    layers = range(config.num_layers)
-    stages = [
-        flatten(Decoder(config.stage(layers[first : first + stage_layers])), "decoder", banks, first)
-        for first in layers[::stage_layers]
-    ]
-    tower = flatten(model.tower, "tower", banks) if model.tower else None
-    return Parts(stages, flatten(model.decoder.head, HEAD, banks), tower)
 
 
 def load_weights(

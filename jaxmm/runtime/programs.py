@@ -1,21 +1,20 @@
 """Compiling programs, now or in the background, and running them on one device or on several."""
 
 import logging
-import math
 import os
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
+from jaxmm.models.parts import Flat, Parts
 from jaxmm.runtime.kernels import KernelChoice, Kernels
 from jaxmm.runtime.shapes import Program, Shapes
+from jaxmm.runtime.sharding import zeros
 
 logger = logging.getLogger(__name__)
 
@@ -32,46 +31,24 @@ GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_dynamic_slic
 COMPILERS = min(4, os.cpu_count() or 1)
 
 
-@partial(jax.jit, static_argnums=range(5), donate_argnames="state")
-def _run(
-    function: Callable[..., Any],
-    kernels: Kernels,
-    structure: Any,
-    batch_layout: tuple[Any, tuple[Any, ...]],
-    sharding: tuple[Any, tuple[PartitionSpec, ...]] | None,
-    leaves: list[jax.Array],
-    state: Any,
-    words: jax.Array,
-    arrays: tuple[Any, ...],
-) -> Any:
-    def on_one_device(leaves: list[jax.Array], state: Any, words: jax.Array, arrays: Any) -> Any:
-        batch, fields = batch_layout
-        pieces = jnp.split(words, np.cumsum([math.prod(shape) for shape, _ in fields[:-1]], dtype=int))
-        values = (
-            each.view(dtype).reshape(shape) for each, (shape, dtype) in zip(pieces, fields, strict=True)
-        )
-        return function(structure.unflatten(leaves), state, batch.unflatten(values), *arrays, kernels=kernels)
-
-    arguments = (leaves, state, words, arrays)
-    if sharding is None:
-        return on_one_device(*arguments)
-    specs = jax.tree.unflatten(jax.tree.structure(arguments), sharding[1])
-    out_specs = (specs[1], PartitionSpec())
-    mapped = jax.shard_map(
-        on_one_device, mesh=sharding[0], in_specs=specs, out_specs=out_specs, check_vma=False
-    )
-    return mapped(*arguments)
-
-
 def lower(program: Program, shapes: Shapes, kernels: Kernels) -> Any:
-    function, batch, arguments = shapes.of(program)
-    fields, structure = jax.tree.flatten(batch)
-    layout = (structure, tuple((each.shape, each.dtype) for each in fields))
+    (function, blank, *arrays), mesh = shapes.inputs(program), shapes.sharding.mesh
+    fields, batch = jax.tree.leaves(blank), jax.tree.structure(blank)
+
+    def run(leaves: list[jax.Array], state: list[Any], words: jax.Array, arrays: tuple[Any, ...]) -> Any:
+        pieces = jnp.split(words, np.cumsum([each.size for each in fields[:-1]]))
+        values = (x.view(like.dtype).reshape(like.shape) for x, like in zip(pieces, fields, strict=True))
+        module = program.part.structure.unflatten(leaves)
+        return function(module, state, jax.tree.unflatten(batch, values), *arrays, kernels=kernels)
+
     # A bank may have been donated since, but it still knows its shape.
-    leaves = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in program.module.leaves]
-    mesh = shapes.sharding.mesh
-    sharding = mesh and (mesh, tuple(each.sharding.spec for each in jax.tree.leaves((leaves, arguments))))
-    return _run.lower(function, kernels, program.module.structure, layout, sharding, leaves, *arguments)
+    leaves = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in program.part.leaves]
+    words = shapes.sharding.abstract((sum(each.size for each in fields),), np.int32)
+    arguments = (leaves, [shapes.array(*name) for name in program.state], words, tuple(arrays))
+    if mesh:
+        specs = jax.tree.map(lambda each: each.sharding.spec, arguments)
+        run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=(specs[1], jax.P()), check_vma=False)
+    return jax.jit(run, donate_argnums=1).lower(*arguments)
 
 
 @cache
@@ -85,20 +62,39 @@ def _is_known(name: str, value: str | bool) -> bool:
     return True
 
 
+class State(dict[tuple[str, Any], Any]):
+    """The device's arrays beside the weights and banks, by their names in `Shapes`. Each starts as zeros."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self._shapes = shapes
+
+    def __missing__(self, name: tuple[str, Any]) -> Any:
+        return self.setdefault(name, jax.tree.map(zeros, self._shapes.array(*name)))
+
+    def allocate(self, names: Iterable[tuple[str, Any]]) -> None:
+        self.update({name: self[name] for name in names})
+
+
 class Programs:
     def __init__(self, shapes: Shapes, choice: KernelChoice) -> None:
-        self._shapes, self._choice = shapes, choice
+        self.shapes, self.state, self._choice = shapes, State(shapes), choice
         self.compiled: dict[tuple[Any, ...], Any] = {}
         self._compiling: dict[tuple[Any, ...], Future[None]] = {}
-        self._checking_options = threading.Lock()
         self._compilers = ThreadPoolExecutor(COMPILERS, thread_name_prefix="jaxmm-compiler")
 
-    def run(self, program: Program, state: Any, words: Any, *arrays: Any) -> Any:
-        """Returns the new state and the outputs, without waiting for either."""
+    def run(self, program: Program, words: Any, *arrays: Any) -> Any:
+        """Returns the outputs, without waiting for them."""
         if (key := program.key) not in self.compiled:
             self.compile([program])
+        state = [self.state[name] for name in program.state]
         with self._choice.context():
-            return self.compiled[key](program.module.leaves, state, words, arrays)
+            state, outputs = self.compiled[key](program.part.leaves, state, words, arrays)
+        self.state.update(zip(program.state, state, strict=True))
+        if self.shapes.sharding.on_cpu and self.shapes.sharding.mesh:
+            jax.block_until_ready(
+                (state, outputs)
+            )  # A full queue would take a thread that a collective needs.
+        return outputs
 
     def compile(self, programs: Iterable[Program]) -> None:
         """Compile side by side, and wait."""
@@ -114,30 +110,33 @@ class Programs:
 
     def are_ready(self, programs: Iterable[Program]) -> bool:
         """Whether `run` would not wait for any. Those that are missing are compiled in the background."""
-        return all([each.key in self.compiled or self._start(each).done() for each in programs])  # noqa: C419
+        futures = [self._start(each) for each in programs if each.key not in self.compiled]
+        return all(future.done() for future in futures)
 
-    def choose(self, options: Iterable[list[Program]], hurried: bool) -> list[Program]:
-        """The first option. If `hurried`, the first that is compiled, while the very first compiles."""
-        best = next(options := iter(options))
+    def choose(self, kind: str, size: int, variant: int, parts: list[Flat], hurried: bool) -> list[Program]:
+        """The smallest programs that will do. If `hurried`, larger ones stand in while those compile."""
+        fitting = (each for each in self.shapes.variants[kind] if each[0] >= size and each[1] >= variant)
+        options = ([Program(kind, *each, part) for part in parts] for each in fitting)
+        best = next(options)
         if not hurried or self.are_ready(best):
             return best
         return next((each for each in options if all(x.key in self.compiled for x in each)), best)
 
-    def forget(self, signatures: set[int]) -> None:
-        for key in [key for key in list(self.compiled) if key[-1] in signatures]:
+    def keep_only(self, *models: Parts) -> None:
+        signatures = {each.part.signature for parts in models for each in self.shapes.programs(parts)}
+        for key in [key for key in list(self.compiled) if key[-1] not in signatures]:
             del self.compiled[key]
 
     def _start(self, program: Program) -> Future[None]:
         future = self._compiling.get(program.key)
-        if future is None or (future.done() and not future.exception()):
-            future = self._compiling[program.key] = self._compilers.submit(self._compile, program)
+        if future is None or (future.done() and not future.exception()):  # It has been forgotten since.
+            on_cpu = CPU_OPTIONS if program.kind == "tower" else CPU_OPTIONS | CPU_FUSION_OPTIONS
+            wanted = on_cpu if self.shapes.sharding.on_cpu else GPU_OPTIONS
+            options = {name: value for name, value in wanted.items() if _is_known(name, value)}
+            future = self._compiling[program.key] = self._compilers.submit(self._compile, program, options)
         return future
 
-    def _compile(self, program: Program) -> None:
+    def _compile(self, program: Program, options: dict[str, Any]) -> None:
         logger.info("Compiling the %s for a bucket of %d (kept for later runs)...", *program[:2])
-        on_cpu = CPU_OPTIONS if program.kind == "tower" else CPU_OPTIONS | CPU_FUSION_OPTIONS
-        wanted = on_cpu if self._shapes.sharding.on_cpu else GPU_OPTIONS
-        with self._checking_options:  # so that each is warned of once
-            options = {name: value for name, value in wanted.items() if _is_known(name, value)}
         with self._choice.context():
-            self.compiled[program.key] = lower(program, self._shapes, self._choice.kernels).compile(options)
+            self.compiled[program.key] = lower(program, self.shapes, self._choice.kernels).compile(options)

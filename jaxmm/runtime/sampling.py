@@ -1,7 +1,8 @@
 """Choosing tokens inside the step, by the simplest of three samplers that serves all its rows."""
 
 from enum import IntEnum
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +48,7 @@ class Scores(NamedTuple):
 
     tokens: jax.Array  # [rows]
     logprobs: jax.Array  # [rows]
-    top: tuple[jax.Array, jax.Array] | None  # tokens and log-probabilities [rows, MAX_LOGPROBS]
+    top: tuple[jax.Array, ...] = ()  # tokens and log-probabilities [rows, MAX_LOGPROBS]
 
 
 def score(logits: jax.Array, tokens: jax.Array, wants_top: jax.Array | None) -> Scores:
@@ -55,7 +56,7 @@ def score(logits: jax.Array, tokens: jax.Array, wants_top: jax.Array | None) -> 
     normaliser = jax.nn.logsumexp(logits, axis=1, keepdims=True)
     logprobs = (jnp.take_along_axis(logits, tokens[:, None], axis=1) - normaliser)[:, 0]
     if wants_top is None:
-        return Scores(tokens, logprobs, None)
+        return Scores(tokens, logprobs)
     shape = (len(logits), min(MAX_LOGPROBS, logits.shape[1]))
     top_logits, top_tokens = lax.cond(
         wants_top,
@@ -66,23 +67,21 @@ def score(logits: jax.Array, tokens: jax.Array, wants_top: jax.Array | None) -> 
 
 
 def sample(
-    sampler: Sampler, logits: jax.Array, batch: SamplingBatch, history: jax.Array, allowed: jax.Array
-) -> tuple[Scores, jax.Array]:
-    """logits [rows, vocab] float32 -> the chosen tokens, and `history` [rows, vocab] with them counted.
+    sampler: Sampler, logits: jax.Array, batch: SamplingBatch, allowed: jax.Array, *history: jax.Array
+) -> tuple[Any, ...]:
+    """logits [rows, vocab] float32 -> the chosen tokens' scores, and any history with them counted.
 
-    `allowed` [rows, vocab / 32] has a bit for each token. Only FULL is given it and the history.
+    Only FULL has a history [rows, vocab], and `allowed` [rows, vocab / 32] with a bit for each token.
     """
     if sampler < Sampler.FULL:
-        tokens = _draw(logits, batch, cut=False) if sampler == Sampler.PLAIN else _argmax(logits)
-        return score(logits, tokens, None), history
+        return (score(logits, _draw(logits, batch, cut=False) if sampler else _argmax(logits), None),)
     uses_history = batch.length < batch.history_until
-    shaped = lax.cond(uses_history.any(), lambda: _penalise(logits, history, batch), lambda: logits)
-    shaped = _constrain(shaped, allowed, batch)
-    tokens = lax.cond(
-        batch.temperature.any(), lambda: _draw(shaped, batch, cut=True), lambda: _argmax(shaped)
-    )
-    history = history.at[batch.row, tokens].add(jnp.where(uses_history, ONE_OUTPUT, 0), mode="drop")
-    return score(logits, tokens, batch.wants_top.any()), history
+    shaped = lax.cond(uses_history.any(), lambda: _penalise(logits, history[0], batch), lambda: logits)
+    bits = ((allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1).reshape(len(logits), -1)
+    shaped = jnp.where(bits[:, : logits.shape[1]] < batch.constrained[:, None], -jnp.inf, shaped)
+    tokens = lax.cond(batch.temperature.any(), partial(_draw, batch=batch, cut=True), _argmax, shaped)
+    counted = history[0].at[batch.row, tokens].add(jnp.where(uses_history, ONE_OUTPUT, 0), mode="drop")
+    return score(logits, tokens, batch.wants_top.any()), counted
 
 
 def _argmax(values: jax.Array) -> jax.Array:
@@ -91,20 +90,14 @@ def _argmax(values: jax.Array) -> jax.Array:
     return jnp.where(is_largest, jnp.arange(last + 1, dtype=jnp.float32), last).min(axis=1).astype(jnp.int32)
 
 
-def _constrain(logits: jax.Array, allowed: jax.Array, batch: SamplingBatch) -> jax.Array:
-    bits = ((allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1).reshape(len(logits), -1)
-    return jnp.where((batch.constrained[:, None] != 0) & (bits[:, : logits.shape[1]] == 0), -jnp.inf, logits)
-
-
 def _penalise(logits: jax.Array, history: jax.Array, batch: SamplingBatch) -> jax.Array:
     history = jnp.where((batch.length < batch.history_until)[:, None], history[batch.row], 0)
     counts, repetition = history // ONE_OUTPUT, batch.repetition_penalty[:, None]
     seen = (history & ~IS_STOP) != 0
     logits = jnp.where(seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
     logits -= batch.frequency_penalty[:, None] * counts + batch.presence_penalty[:, None] * (counts > 0)
-    return jnp.where(
-        (batch.length < batch.min_length)[:, None] & ((history & IS_STOP) != 0), -jnp.inf, logits
-    )
+    bans_stop = (batch.length < batch.min_length)[:, None]
+    return jnp.where(bans_stop & ((history & IS_STOP) != 0), -jnp.inf, logits)
 
 
 def _draw(logits: jax.Array, batch: SamplingBatch, *, cut: bool) -> jax.Array:

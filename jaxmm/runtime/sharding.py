@@ -35,16 +35,14 @@ def model_shard(model: Model, shards: int, available: int) -> Model:
             f"tensor_parallel_size={shards} cannot work: {reason}. This model takes "
             f"{', '.join(map(str, possible))}, up to the number of devices."
         )
-    return (
-        model if shards == 1 else Model(Decoder(config.shard(shards)), model.tower, tied_head=model.tied_head)
-    )
+    return Model(Decoder(config.shard(shards)), model.tower, tied_head=model.tied_head)
 
 
 class Sharding:
     """An array is split along the axis in which a device's shard of it is shorter."""
 
     def __init__(self, devices: Sequence[Any]) -> None:
-        self.size, self.on_cpu = len(devices), devices[0].platform == "cpu"
+        self.size, self.on_cpu, self.kind = len(devices), devices[0].platform == "cpu", devices[0].device_kind
         self.mesh = Mesh(np.array(devices), (AXIS,)) if self.size > 1 else None
         self._single = make_single_device_sharding(devices[0])
         self.put_whole = put = partial(jax.device_put, device=self.along(None))
@@ -95,6 +93,4 @@ def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def split_axis(whole: Shape, shard: Shape) -> int | None:
-    return next(
-        (axis for axis, sizes in enumerate(zip(whole, shard, strict=True)) if len(set(sizes)) > 1), None
-    )
+    return next((axis for axis, size in enumerate(whole) if size != shard[axis]), None)

@@ -14,9 +14,9 @@ from jaxmm.adapters.banks import BankLayout, Banks
 from jaxmm.errors import AdapterError
 from jaxmm.layers.decoder import Head
 from jaxmm.models.family import HEAD, Model, in_tower, modules
+from jaxmm.models.parts import BANK, Flat, Key, Parts, flatten, split_model
 from jaxmm.runtime.kernels import KernelChoice
 from jaxmm.runtime.memory import STAGED_ADAPTERS, adapter_bytes
-from jaxmm.runtime.parameters import BANK, Flat, Key, Parts, flatten, split_model
 from jaxmm.runtime.shapes import Shapes
 from jaxmm.runtime.sharding import split_axis, zeros
 
@@ -24,9 +24,7 @@ from jaxmm.runtime.sharding import split_axis, zeros
 @partial(jax.jit, donate_argnums=0)
 def write_row(arrays: Any, index: jax.Array, rows: Any) -> Any:
     """Overwrite one row of each array of a tree, in place."""
-    return jax.tree.map(
-        lambda array, row: jax.lax.dynamic_update_index_in_dim(array, row, index, 0), arrays, rows
-    )
+    return jax.tree.map(partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0), arrays, rows)
 
 
 def abstract_banks(layout: BankLayout, model: Model, shapes: Shapes) -> Banks:
@@ -47,7 +45,7 @@ class Loaded(NamedTuple):
     head: Flat | None
 
 
-class AdapterSlots:
+class Slots:
     """`parts` is the model with its weights and the banks as they are now."""
 
     def __init__(self, model: Model, weights: dict[Key, Any], shapes: Shapes, choice: KernelChoice) -> None:
@@ -55,8 +53,7 @@ class AdapterSlots:
         self._modules, self._shards = modules(model), modules(shapes.model)
         self._sharding, self._plan = shapes.sharding, shapes.plan
         self._mover = ThreadPoolExecutor(max_workers=1, thread_name_prefix="jaxmm-adapters")
-        self.layout = BankLayout({})
-        self.loads = 0
+        self.layout, self.loads = BankLayout({}), 0
         self.clear()
 
     def clear(self) -> None:
@@ -70,7 +67,8 @@ class AdapterSlots:
 
     def parts_for(self, layout: BankLayout) -> Parts:
         banks = abstract_banks(layout, self._model, self._shapes)
-        return split_model(self._shapes.model, banks, self._shapes.stage_layers).replacing(self._weights)
+        parts = split_model(self._shapes.model, banks, self._shapes.stage_layers).replacing(self._weights)
+        return parts._replace(heads=[*parts.heads, *map(self._own_head, layout.own_vocab_sizes)])
 
     def layout_for(self, needs: list[Needs]) -> BankLayout:
         """The banks that these adapters need. Raises if they cannot be had."""
@@ -118,13 +116,15 @@ class AdapterSlots:
         self.loaded[slot] = loaded
         self.loads += bool(adapter.key)
 
-    def abstract_head(self, vocab_size: int) -> Flat:
+    def head(self, slot: int) -> Flat:
+        return (slot in self.loaded and self.loaded[slot].head) or self.parts.heads[0]
+
+    def _own_head(self, vocab_size: int) -> Flat:
         """A head that replaces the base's. It has a bias, for LoRA's, and no banks."""
         config = dataclasses.replace(self._shapes.model.decoder.config, vocab_size=vocab_size)
         head = flatten(Head(config, bias=True), HEAD, {})
-        return head._replace(
-            leaves=[self._sharding.abstract(x.shape, self._plan.dtype, 0) for x in head.leaves]
-        )
+        leaves = [self._sharding.abstract(each.shape, self._plan.dtype, 0) for each in head.leaves]
+        return head._replace(leaves=leaves)
 
     def _set_banks(self, banks: Banks) -> None:
         by_key = {(path, BANK + role): array for path, bank in banks.items() for role, array in bank.items()}
@@ -143,7 +143,7 @@ class AdapterSlots:
         tower = {key: put(x.astype(dtype), x.shape) for key, x in adapter.whole.items() if in_tower(key[0])}
         if (weight := adapter.whole.get((HEAD, "weight"))) is None:
             return rows, Loaded(adapter.key, tower, None)
-        head = self.abstract_head(len(weight))
+        head = self._own_head(len(weight))
         arrays = {(HEAD, "bias"): np.zeros(len(weight))} | adapter.whole
         shard = -(-len(weight) // self._sharding.size)
         leaves = [put(arrays[key].astype(dtype), (shard, *arrays[key].shape[1:])) for key in head.keys]

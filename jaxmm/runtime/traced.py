@@ -16,12 +16,13 @@ from jaxmm.layers.rotary import rotation
 from jaxmm.layers.routing import MixedRouting, UniformRouting
 from jaxmm.models.tower import Tower
 from jaxmm.runtime.kernels import Kernels
-from jaxmm.runtime.sampling import Sampler, SamplingBatch, Scores, sample, score
+from jaxmm.runtime.sampling import Sampler, SamplingBatch, sample, score
 from jaxmm.scheduling.sequence import PAGE_SIZE
 from pallas_kernels.lora import Segments
 from pallas_kernels.paged_attention import RaggedBatch, plan_attention
 
 OUT_OF_BOUNDS = 2**30  # a write there is dropped, and a read gives the fill value
+Updated = tuple[list[Any], Any]
 
 
 class DecoderBatch(NamedTuple):
@@ -42,31 +43,29 @@ class HeadBatch(NamedTuple):
 
 def run_decoder(
     decoder: Decoder,
-    pools: list[jax.Array],
+    state: list[list[jax.Array]],
     batch: DecoderBatch,
     offset: jax.Array,
     first_layer: jax.Array,
     given: jax.Array,
     features: Any,
     last_tokens: jax.Array,
-    *,
     kernels: Kernels,
-) -> tuple[list[jax.Array], tuple[jax.Array, jax.Array, jax.Array]]:
+) -> Updated:
     """Run prefill and decode tokens through one stage. `features` is [rows, outputs, hidden], or None.
 
     `given` [tokens, hidden] is added to the embeddings, or is what the stage before gave first. The other
     outputs are the final hidden states of all tokens [tokens, hidden] and each chunk's last [rows, hidden].
     """
     config, num_tokens, places = decoder.config, len(batch.token_ids), batch.places + offset
-    ragged = batch.ragged._replace(
-        kv_lengths=batch.ragged.kv_lengths + offset * (batch.ragged.kv_lengths > 0)
-    )
+    starts, lengths, page_table = batch.ragged
+    ragged = RaggedBatch(starts, lengths + offset * (lengths > 0), page_table)
     context = StepContext(
         routing=MixedRouting.plan(batch.segments, num_tokens, kernels.lora),
         rotation=rotation(
             batch.positions + offset, config.rotary_frequencies, config.rotary_axes, config.rotary_amplitude
         ),
-        pages=ragged.page_table.ravel().at[places // PAGE_SIZE].get(mode="fill", fill_value=OUT_OF_BOUNDS),
+        pages=page_table.ravel().at[places // PAGE_SIZE].get(mode="fill", fill_value=OUT_OF_BOUNDS),
         page_offsets=places % PAGE_SIZE,
         attention_plan=plan_attention(
             ragged, num_tokens=num_tokens, group_size=config.group_size, backend=kernels.attention
@@ -79,44 +78,33 @@ def run_decoder(
         features.at[batch.feature_rows, first_layer + n].get(mode="fill", fill_value=0).view(x.dtype)
         for n in (range(features.shape[1]) if features is not None else ())
     ]
-    x, pools = decoder(x, pools, context, added)
+    x, pools = decoder(x, state[0], context, added)
     hidden = decoder.norm(x, context.routing)
-    last = hidden[jnp.maximum(ragged.query_starts[1:] - 1, 0)]
-    return pools, (x, hidden, jnp.pad(last, ((0, len(last_tokens) - len(last)), (0, 0))))
+    last = hidden[jnp.maximum(starts[1:] - 1, 0)]
+    return [pools], (x, hidden, jnp.pad(last, ((0, len(last_tokens) - len(last)), (0, 0))))
 
 
 def run_head(
-    sampler: Sampler,
-    head: Head,
-    state: tuple[jax.Array, Any],
-    batch: HeadBatch,
-    offset: jax.Array,
-    last: jax.Array,
-    allowed: Any,
-    *,
-    kernels: Kernels,
-) -> tuple[tuple[jax.Array, Any], Scores]:
-    """Choose a token for each row. The state is each sequence's last token, and the sampler's history."""
-    (last_tokens, history), sampling = state, batch.sampling._replace(length=batch.sampling.length + offset)
+    sampler: Sampler, head: Head, state: list[Any], batch: HeadBatch, *arrays: Any, kernels: Kernels
+) -> Updated:
+    """Choose a token for each row. The state is each sequence's last token, and any sampler's history."""
+    (last_tokens, *history), (offset, last, allowed) = state, arrays
+    sampling = batch.sampling._replace(length=batch.sampling.length + offset)
     logits = head(last[batch.chunks], MixedRouting.plan(batch.segments, len(batch.chunks), kernels.lora))
-    scores, history = sample(sampler, logits, sampling, history, allowed)
-    return (last_tokens.at[sampling.row].set(scores.tokens, mode="drop"), history), scores
+    scores, *history = sample(sampler, logits, sampling, allowed, *history)
+    return [last_tokens.at[sampling.row].set(scores.tokens, mode="drop"), *history], scores
 
 
-def score_prompt(
-    head: Head, state: None, batch: tuple[jax.Array, jax.Array], hidden: jax.Array, *, kernels: Kernels
-) -> tuple[None, Scores]:
+def score_prompt(head: Head, state: list[Any], batch: Any, hidden: jax.Array, kernels: Kernels) -> Updated:
     """Log-probabilities of targets [rows] after the hidden states [rows, hidden] of one sequence."""
     slot, targets = batch
-    return None, score(head(hidden, UniformRouting(slot)), targets, jnp.bool_(True))
+    return state, score(head(hidden, UniformRouting(slot)), targets, jnp.bool_(True))
 
 
-def run_tower(
-    tower: Tower, pool: jax.Array, batch: tuple[jax.Array, jax.Array], inputs: Any, *, kernels: Kernels
-) -> tuple[jax.Array, None]:
+def run_tower(tower: Tower, state: list[Any], batch: Any, inputs: Any, kernels: Kernels) -> Updated:
     """Encode one call's inputs under one adapter, and write each feature to its row of the pool."""
-    slot, rows = batch
+    (pool,), (slot, rows) = state, batch
     features = tower(inputs, UniformRouting(slot), kernels.tower)
     if len(features) < len(rows):  # each device has inputs of its own, and a whole copy of the pool
         features = jax.lax.all_gather(features, AXIS, tiled=True)
-    return pool.at[rows].set(features.reshape(-1, *pool.shape[1:]).view(pool.dtype), mode="drop"), None
+    return [pool.at[rows].set(features.reshape(-1, *pool.shape[1:]).view(pool.dtype), mode="drop")], None

@@ -14,8 +14,12 @@ class Features:
     key: bytes
     rows: np.ndarray  # [features]
     users: int = 0
-    pieces_done: int = 0
-    is_encoded: bool = False
+    done: int = 0  # pieces
+    num_pieces: int | None = None
+
+    @property
+    def is_encoded(self) -> bool:
+        return self.done == self.num_pieces
 
 
 class MediaCache:

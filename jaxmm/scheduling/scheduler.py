@@ -5,10 +5,10 @@ sequence, so the first always advances. One that waits for an adapter slot lets 
 `max_num_seqs` of them, so none starves.
 """
 
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import Any
 
 from jaxmm.scheduling.media import MediaCache
 from jaxmm.scheduling.pool import Pool
@@ -18,26 +18,14 @@ LOOKAHEAD = 256
 
 
 class Scheduler:
-    def __init__(
-        self,
-        *,
-        num_pages: int,
-        max_loras: int,
-        max_num_seqs: int,
-        max_num_batched_tokens: int,
-        prefix_caching: bool,
-        feature_rows: int = 0,
-        max_idle_pages: int = sys.maxsize,
-    ) -> None:
-        self.pages = Pool(num_pages, max_idle_pages)
-        self.media = MediaCache(feature_rows)
-        self.slots = Pool(max_loras)
-        self.rows = Pool(max_num_seqs)
+    def __init__(self, plan: Any, *, prefix_caching: bool) -> None:
+        """`plan` has the limits, as a `MemoryPlan` names them."""
+        self.pages, self.media = Pool(plan.num_pages, plan.max_idle_pages), MediaCache(plan.feature_rows)
+        self.slots, self.rows = Pool(plan.max_loras), Pool(plan.max_num_seqs)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # in order of admission
         self.preemptions = 0
-        self._step_tokens = max_num_batched_tokens
-        self._prefix_caching = prefix_caching
+        self._step_tokens, self._prefix_caching = plan.step_tokens, prefix_caching
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -165,7 +153,7 @@ class Scheduler:
         for page in hits:
             self.pages.hold(page)
         sequence.pages.extend(hits)
-        sequence.features, sequence.row = features, self.rows.take()
+        sequence.features, sequence.row, sequence.has_history = features, self.rows.take(), False
         sequence.num_scheduled, sequence.num_published = len(hits) * PAGE_SIZE, len(hits)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.num_scheduled

@@ -51,6 +51,7 @@ class Sequence:
     features: dict[bytes, Features] = field(init=False, default_factory=dict)  # by `media_key`
     slot: int = field(init=False, default=NO_SLOT)
     row: int = field(init=False, default=NO_ROW)  # of the sampler's state
+    has_history: bool = field(init=False, default=False)  # in that row
     num_scheduled: int = field(init=False, default=0)
     num_published: int = field(init=False, default=0)  # pages
     _page_keys: list[bytes] = field(init=False, default_factory=list)

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 from random_models import write_gemma2, write_minicpm3
 
-from gpu_checks.cases import AttentionCase, LoraCase
 from gpu_checks.engines import Workload, check_engine
 from gpu_checks.operations import Case, check_kernel, check_tower_attention, measure_ceilings
 from gpu_checks.supervisor import Check, Outcome
 from gpu_checks.throughput import Job, time_jaxmm, time_peer
 from jaxmm.runtime.kernels import backend_for
+from pallas_kernels.cases import AttentionCase, LoraCase
 
 # Qwen2-VL-7B's decoder layer.
 LAYER_7B: dict[str, Any] = {

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpu_checks.cases import TOLERANCE, AttentionCase, LoraCase, row_error
 from gpu_checks.supervisor import Outcome
 from jaxmm.layers.vit import TowerAttention, full_attention
 from jaxmm.runtime.kernels import backend_for
 from pallas_kernels import Backend
+from pallas_kernels.cases import TOLERANCE, AttentionCase, LoraCase, row_error
 
 Case = AttentionCase | LoraCase
 
@@ -76,7 +76,9 @@ def time_case(case: Case, operands: Any, backend: Backend, *, interpret: bool) -
 def ceilings(toy: bool) -> dict[str, float]:
     """The card's copy bandwidth, counting bytes read and written, and its rate of bfloat16 products."""
     side = 64 if toy else 8192
-    block, matrix = jnp.ones((8 * side, side), jnp.bfloat16), jnp.ones((side, side), jnp.bfloat16)
+    # Random, since a card multiplies equal numbers with less power, and so faster.
+    matrix = jax.random.normal(jax.random.key(0), (side, side), jnp.bfloat16)
+    block = jnp.tile(matrix, (8, 1))
     return {
         "copy_gb_per_s": 2 * block.nbytes / _milliseconds(partial(jax.jit(jnp.negative), block)) / 1e6,
         "tflop_per_s": 2 * side**3 / _milliseconds(partial(jax.jit(jnp.dot), matrix, matrix)) / 1e9,

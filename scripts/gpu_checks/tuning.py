@@ -11,11 +11,11 @@ from unittest import mock
 import jax
 import numpy as np
 
-from gpu_checks.cases import TOLERANCE, row_error
 from gpu_checks.catalogue import CASES
 from gpu_checks.operations import kernel_context, time_case, verdict
 from gpu_checks.supervisor import Check, Outcome
 from pallas_kernels.block_sizes import TABLE, TABLE_FILE
+from pallas_kernels.cases import TOLERANCE, row_error
 
 LORA_CASES = ["LoRA: 7B QKV, decode, rank 16", "LoRA: 7B gate and up, prefill, rank 16"]
 # Each group's candidates, and the cases that judge them.
@@ -48,7 +48,7 @@ def _operands_and_answer(name: str) -> tuple[Any, np.ndarray]:
 
 
 def try_sizes(sizes: dict[str, Any], cases: list[str], *, interpret: bool = False) -> Outcome:
-    """The geometric mean of the cases' times, if their results agree with the XLA twin's."""
+    """The geometric mean of the cases' times, if their results agree with the XLA version's."""
     backend, context = kernel_context(interpret)
     errors, times = [], []
     with mock.patch.dict(TABLE, {backend: TABLE[backend]._replace(**sizes)}), context:

@@ -26,6 +26,9 @@ def ctrl_c_at(moment):
 
     def on_event(frame, event, _):
         # Python looks for signals when a function starts and when a C function has returned.
+        # Closing an unfinished generator expression looks like a call, but runs no code that could see one.
+        if event == "call" and frame.f_code.co_name == "<genexpr>":
+            return
         if event in ("call", "c_return") and frame.f_code.co_filename.startswith(PACKAGE):  # noqa: SIM102
             if next(moments) == moment:
                 signal.raise_signal(signal.SIGINT)

@@ -8,44 +8,17 @@ from itertools import product
 
 import jax
 import pytest
+from engine.families import FAMILIES
 from engine.rich_adapters import write_adapters
 from engine.support import GREEDY, assert_differ, assert_same, picture, small_engine, tokens
-from random_models import write_gemma2, write_idefics3, write_llama, write_minicpm3, write_qwen2
-from random_models.qwen_vl import TINY_QWEN2_5_VL, TINY_QWEN2_VL, write_qwen_vl
-from vision.support import GOLDEN
+from random_models import write_llama
 
 from jaxmm import Engine, InputError, Request
 
-
-def write_four_headed_qwen(folder, config):
-    width = 4 * config["hidden_size"] // config["num_attention_heads"]
-    output = "out_hidden_size" if "out_hidden_size" in config["vision_config"] else "hidden_size"
-    wider = {
-        "hidden_size": width,
-        "num_attention_heads": 4,
-        "vision_config": config["vision_config"] | {output: width},
-    }
-    return write_qwen_vl(folder, config | wider)
-
-
-WRITERS = {
-    # An odd vocabulary, and fewer KV heads than devices.
-    "llama": lambda folder: write_llama(
-        folder, vocab_size=387, attention_bias=True, tie_word_embeddings=True
-    ),
-    "qwen2": write_qwen2,
-    "gemma2": write_gemma2,
-    "minicpm3": write_minicpm3,
-    "idefics3": write_idefics3,
-    "qwen2_vl": lambda folder: write_four_headed_qwen(folder, TINY_QWEN2_VL),
-    "qwen2_5_vl": lambda folder: write_four_headed_qwen(folder, TINY_QWEN2_5_VL),
-    "molmo": lambda _: GOLDEN / "tiny-molmo",
-    "molmo_o": lambda _: GOLDEN / "tiny-molmo-o",
-}
-IN_CI = {("minicpm3", 2), ("idefics3", 4), ("molmo_o", 2)}
+IN_CI = {("minicpm3", 2), ("idefics3", 4), ("molmo_o", 2), ("molmo", 4)}
 MARKS = dict.fromkeys(IN_CI, pytest.mark.once) | {("llama", 4): ()}
 CASES = [
-    pytest.param(*case, marks=MARKS.get(case, pytest.mark.thorough)) for case in product(WRITERS, (2, 4))
+    pytest.param(*case, marks=MARKS.get(case, pytest.mark.thorough)) for case in product(FAMILIES, (2, 4))
 ]
 OPTIONS = {
     "max_num_batched_tokens": 4,
@@ -57,7 +30,7 @@ OPTIONS = {
 
 @pytest.mark.parametrize(("family", "size"), CASES)
 def test_several_devices_match_one(family, size, tmp_path):
-    model = WRITERS[family](tmp_path / "model")
+    model = FAMILIES[family].write(tmp_path / "model")
     adapters, has_tower = write_adapters(model, tmp_path)
     requests = [Request([token % 256 for token in tokens(0, 37)], adapter=name) for name in (None, *adapters)]
     requests.append(replace(requests[1], params=replace(GREEDY, temperature=1, seed=0, presence_penalty=1)))

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 import transformers
 from engine.embeddings import check_embeddings
+from engine.families import FAMILIES
 from engine.support import GREEDY, assert_same, copy_folder, edit_json, small_engine, tokens
-from random_models import write_adapter, write_gemma2, write_minicpm3, write_qwen2
+from random_models import write_adapter
 from reference import Reference
 from safetensors.torch import load_file
 
@@ -21,7 +22,7 @@ from jaxmm.models.weights import NameMap
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")]
 
-WRITERS = {"qwen2": write_qwen2, "gemma2": write_gemma2, "minicpm3": write_minicpm3}
+WRITERS = {name: FAMILIES[name].write for name in ("qwen2", "gemma2", "minicpm3")}
 OTHER_MODULES = ["o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
 MODULES = {
     "qwen2": ["q_proj", "k_proj", "v_proj", *OTHER_MODULES],

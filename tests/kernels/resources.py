@@ -16,11 +16,11 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 sys.path.append(str(Path(__file__).parents[2] / "scripts"))
 
 import jax
-from gpu_checks.cases import AttentionCase, LoraCase
 from random_models.qwen_vl import QWEN2_VL_2B
 
 from jaxmm.models import family_of
 from jaxmm.runtime.kernels import Kernels
+from pallas_kernels.cases import AttentionCase, LoraCase
 from tests.kernels.harness import SHARED_MEMORY, bytes_moved, compile_for
 from tests.lowering import lower_step
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gpu_checks.cases import AttentionCase, LoraCase
 
+from pallas_kernels.cases import AttentionCase, LoraCase
 from pallas_kernels.paged_attention import plan_attention
 from tests.kernels.harness import NEEDS_KERNELS, bytes_moved, compile_for, interpreted, lowering_of
 from tests.kernels.test_lora import decode as lora_decode

@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 import pytest
-from gpu_checks.cases import TOLERANCE, LoraCase, row_error
 
+from pallas_kernels.cases import TOLERANCE, LoraCase, row_error
 from tests.kernels.harness import parameters
 
 # Cases of one shape share a compiled program.
@@ -70,7 +70,7 @@ def test_overflow_stays_in_its_own_rows(run, broken):
     assert np.array_equal(np.delete(poisoned, [5, 6], axis=0), np.delete(clean, [5, 6], axis=0))
 
 
-def test_the_twin_keeps_float32_precision_at_any_width():
+def test_the_xla_version_keeps_float32_precision_at_any_width():
     case = LoraCase([(1, 3, 2), (3, 30, 0)], rows=32, in_features=50, parts=(70, 9), rank=5, dtype="float32")
     operands = case.operands()
     assert row_error(case.run(*operands, backend="xla"), case.reference(*operands)) <= TOLERANCE["float32"]

@@ -5,8 +5,8 @@ import functools
 
 import numpy as np
 import pytest
-from gpu_checks.cases import TOLERANCE, AttentionCase, row_error
 
+from pallas_kernels.cases import TOLERANCE, AttentionCase, row_error
 from tests.kernels.harness import parameters
 
 # Cases of one shape share a compiled program.
@@ -72,7 +72,7 @@ def test_a_sequence_of_nan_leaves_its_neighbours_alone(run):
     assert np.array_equal(np.delete(poisoned, [3, 4], axis=0), np.delete(clean, [3, 4], axis=0))
 
 
-def test_the_twin_keeps_float32_precision():
+def test_the_xla_version_keeps_float32_precision():
     case = AttentionCase([(1, 150), (30, 47)], tokens=32, dtype="float32")
     operands = case.operands()
     assert row_error(case.run(*operands, backend="xla"), case.reference(*operands)) <= TOLERANCE["float32"]

@@ -1,0 +1,77 @@
+"""Every family, with and without an adapter, in float32 and in bfloat16."""
+
+import pytest
+
+pytest.importorskip("torch")
+
+import pkgutil
+from dataclasses import replace
+
+import numpy as np
+import torch
+from engine.families import FAMILIES
+from engine.support import GREEDY, ONE_BUCKET, edit_tensors, picture, small_engine
+from random_models import write_adapter
+from safetensors.numpy import load_file
+from vision.support import CASES, GOLDEN, golden_request
+
+from jaxmm import Request, models
+
+pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")]
+
+SCORED = replace(GREEDY, max_tokens=24, prompt_logprobs=0)
+RECORDED = [name for name, family in FAMILIES.items() if family.reference is None]
+
+
+def test_the_table_has_every_family():
+    assert models.FAMILIES.keys() <= FAMILIES.keys()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in RECORDED])
+def test_a_family_matches_transformers_and_peft(name, dtype, tmp_path):
+    family = FAMILIES[name]
+    model, make_reference = family.write(tmp_path / "model"), pkgutil.resolve_name(family.reference)
+    # Values that bfloat16 can hold, as real models have, so that all runs have the same weights.
+    for file in model.glob("*.safetensors"):
+        edit_tensors(file, lambda old: {key: x.astype("bfloat16").astype(x.dtype) for key, x in old.items()})
+    exact = make_reference(model)
+    if hasattr(exact, "add_adapter"):
+        exact.add_adapter(tmp_path / "all", "all-linear")
+    else:
+        exact.adapters["all"] = write_adapter(tmp_path / "all", model, targets="")
+    prompts = [("The cat and the hat sat on a mat. " * 3, []), ("Describe", [picture(11, 84, 56)])]
+    requests = [
+        Request(prompt, images=images, adapter=adapter)
+        for adapter in (None, "all")
+        for prompt, images in prompts[: 1 + family.has_tower]
+    ]
+    with small_engine(model, adapters=exact.adapters, dtype=dtype, **ONE_BUCKET) as engine:
+        assert engine.stats()["dtype"] == dtype
+        results = engine.generate(requests, SCORED)
+    if dtype == "float32":
+        return exact.check(requests, results)
+
+    rounded = make_reference(model, dtype=torch.bfloat16)
+    for request, result in zip(requests, results, strict=True):
+        targets = (result.prompt_token_ids + result.token_ids)[1:]
+        arguments = exact.inputs(request), result.token_ids, exact.adapters.get(request.adapter)
+        truth, theirs = (r.logprobs(*arguments)[np.arange(len(targets)), targets] for r in (exact, rounded))
+        ours = np.array(result.prompt_logprobs[1:] + result.logprobs)
+        assert np.linalg.norm(ours - truth) <= 2 * np.linalg.norm(theirs - truth)
+
+
+@pytest.mark.parametrize(("dtype", "share"), [("float32", 1e-3), ("bfloat16", 0.1)])
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_family_matches_its_recorded_answers(name, dtype, share):
+    """No error of its authors' code in bfloat16 is recorded, so the yardstick is the logits' own spread."""
+    model = FAMILIES[name].write(None)
+    case = next(
+        each for each in CASES.values() if each["model"] == model.name and golden_request(each).images
+    )
+    options = {"dtype": dtype, "max_model_len": 1280, "kv_cache_memory_bytes": 2**22}
+    with small_engine(model, **options) as engine:
+        [result] = engine.generate(golden_request(case), replace(GREEDY, max_tokens=1, logprobs=20))
+    logits, [top] = load_file(GOLDEN / case["outputs"])["step_logits"][0], result.top_logprobs
+    errors = np.array(list(top.values())) - (logits - np.logaddexp.reduce(logits))[list(top)]
+    assert np.abs(errors).max() < share * logits.std()

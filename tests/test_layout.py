@@ -1,0 +1,94 @@
+"""Which parts of the code may know of which."""
+
+import ast
+import inspect
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from options_table import options_table
+
+from jaxmm import Engine
+from jaxmm.engine.options import Options
+
+ROOT = Path(__file__).parents[1]
+PUBLIC = {"errors", "request"}
+MODEL = {"layers", "models", "adapters", "checkpoints", "inputs"}
+CORE = {"scheduling", "runtime", "outputs", "engine"}
+CLIENTS = {"batch", "server", "openai_api", "cli"}
+MAY_IMPORT = {
+    "checkpoints": set(),
+    "layers": set(),
+    "inputs": {"checkpoints"},
+    "models": {"layers", "inputs", "checkpoints"},
+    "adapters": {"layers", "models", "checkpoints"},
+    "scheduling": {"inputs"},
+    "runtime": MODEL | {"scheduling"},
+    "outputs": {"scheduling", "checkpoints"},
+    "engine": MODEL | CORE,
+    **dict.fromkeys(CLIENTS, CLIENTS | {"engine", "inputs", "outputs", "checkpoints"}),
+}
+
+
+def trees(folder):
+    return {path: ast.parse(path.read_text()) for path in (ROOT / folder).rglob("*.py")}
+
+
+def imports(node):
+    """The modules that running it may import. Those for type checkers alone do not count."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        yield from (prefix + alias.name for alias in node.names)
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports(child)
+
+
+def test_only_the_public_names_lie_loose():
+    assert {path.stem for path in (ROOT / "jaxmm").glob("*.py")} == PUBLIC | {"__init__", "__main__"}
+    assert {path.parent.name for path in (ROOT / "jaxmm").glob("*/__init__.py")} == MAY_IMPORT.keys()
+
+
+@pytest.mark.parametrize("folder", sorted(MAY_IMPORT))
+def test_imports_run_one_way(folder):
+    for path, tree in trees(f"jaxmm/{folder}").items():
+        names = [name.split(".") for name in imports(tree)]
+        assert {name[1] for name in names if name[0] == "jaxmm"} <= MAY_IMPORT[folder] | PUBLIC | {folder}, (
+            path
+        )
+        assert not {name[0] for name in names} & {"convert", "torch"}, path
+
+
+def test_the_kernels_know_nothing_of_the_engine():
+    tops = {name.partition(".")[0] for tree in trees("pallas_kernels").values() for name in imports(tree)}
+    assert "jax" in tops and not tops & {"jaxmm", "convert"}
+
+
+@pytest.mark.parametrize("module", ["jaxmm.scheduling.scheduler", "jaxmm.engine.options", "jaxmm.cli"])
+def test_no_jax_is_imported_even_through_another_module(module):
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, {module}; assert 'jax' not in sys.modules"], check=True
+    )
+
+
+@pytest.mark.parametrize("folder", sorted(CLIENTS))
+def test_clients_use_no_private_names_of_others(folder):
+    for path, tree in trees(f"jaxmm/{folder}").items():
+        private = [
+            ast.unparse(node)
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Attribute)
+            and node.attr.startswith("_")
+            and not node.attr.endswith("__")
+            and node.attr not in ("_replace", "_asdict", "_fields")
+            and ast.unparse(node.value) not in ("self", "cls")
+        ]
+        assert private + [name for name in imports(tree) if "._" in name] == [], path
+
+
+def test_keywords_and_docs_follow_the_options():
+    keywords = {name: each.default for name, each in inspect.signature(Engine).parameters.items()}
+    assert keywords == {"model": inspect.Parameter.empty} | {x.name: x.default for x in fields(Options)}
+    assert options_table() in (ROOT / "docs/api.md").read_text(), "run scripts/options_table.py"
