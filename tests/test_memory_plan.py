@@ -32,8 +32,8 @@ TOKEN_BYTES = 128 * 1024
 def plan():
     model = family_of(LLAMA_3_8B).build(LLAMA_3_8B)
 
-    def plan(free, *, on_cpu=False, **changes):
-        return plan_memory(model, Options(**changes), free=free, on_cpu=on_cpu)
+    def plan(free, *, on_cpu=False, has_kernels=True, **changes):
+        return plan_memory(model, Options(**changes), free=free, on_cpu=on_cpu, has_kernels=has_kernels)
 
     return plan
 
@@ -45,6 +45,11 @@ def test_a_gpu_gives_the_pool_what_weights_banks_and_workspace_leave(plan):
     workspace = 72 * GIB - WEIGHT_BYTES - result.adapter_bytes - result.num_pages * result.page_bytes
     assert 0.5 * GIB < workspace < 2.5 * GIB
     assert plan(72 * GIB, max_lora_rank=128).num_pages < result.num_pages
+
+
+def test_a_gpu_without_the_kernels_keeps_more_workspace(plan):
+    lost_pages = plan(72 * GIB).num_pages - plan(72 * GIB, has_kernels=False).num_pages
+    assert 0.4 * GIB < lost_pages * 16 * TOKEN_BYTES < 0.5 * GIB
 
 
 def test_a_default_context_shrinks_to_fit_and_a_chosen_one_is_refused(plan, caplog):

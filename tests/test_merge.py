@@ -77,8 +77,9 @@ UNTIED, RESIZED = {"tie_word_embeddings": False}, {"vocab_size": 387}
 CONFIG_CHANGES = {
     "lora_bias": {"mlp_bias": True},
     **dict.fromkeys(("embedding", "embedding_and_head_dora", "saved_embedding", "saved_head"), UNTIED),
-    **dict.fromkeys(("added_tokens", "added_tokens_under_lora"), UNTIED | RESIZED),
+    **dict.fromkeys(("added_tokens", "added_tokens_under_lora", "added_tokens_under_dora"), UNTIED | RESIZED),
     **dict.fromkeys(("added_trainable_tokens", "added_rows_alone"), RESIZED),
+    "added_tokens_kept_tied_with_all_biases": RESIZED,
 }
 MERGEABLE = KINDS | TIED_KINDS | {"lora_bias": {"lora_bias": True}}  # No checkpoint has a bias on its head.
 # The base, the adapter's options, and the changes to config.json.

@@ -17,7 +17,7 @@ from jaxmm.errors import AdapterError, CheckpointError
 from jaxmm.inputs import files
 from jaxmm.outputs.stop_tokens import model_stops
 from jaxmm.runtime.device import start_devices
-from jaxmm.runtime.kernels import KernelChoice
+from jaxmm.runtime.kernels import KernelChoice, backend_for
 from jaxmm.runtime.memory import free_bytes, plan_memory
 from jaxmm.runtime.runner import Runner
 from jaxmm.runtime.shapes import Shapes
@@ -71,6 +71,7 @@ def start_service(model: Source, options: Options) -> Service:
         on_cpu=on_cpu,
         needs=[each.needs for each in registered],
         max_image_features=max(limits) if all(limits) else None,
+        has_kernels="xla" not in (options.kernels, backend_for(devices[0])) and options.dtype != "float32",
     )
     choice = KernelChoice(options.kernels, shard, devices[0], plan.dtype)
     runner = Runner(base, Shapes(shard, Sharding(devices), plan, choice.kernels), choice)

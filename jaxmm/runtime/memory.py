@@ -73,6 +73,7 @@ def plan_memory(
     on_cpu: bool,
     needs: Sequence[Needs] = (),
     max_image_features: int | None = None,
+    has_kernels: bool = True,
 ) -> MemoryPlan:
     """Plan for one device's abstract shard of a model, leaving room for later LoRA on every linear layer."""
     config, step_tokens = model.decoder.config, options.step_tokens(on_cpu)
@@ -97,6 +98,8 @@ def plan_memory(
         """All but the pool, and the adapters' part of that."""
         adapters = adapter_bytes(modules(model), layout, needs, options.max_loras, dtype, config.shards)
         workspace = _workspace_bytes(model, options, step_tokens, tower_buckets(), dtype)
+        # Without the kernels, a GPU pads LoRA's rows to twice as many.
+        workspace += 8 * step_tokens * config.intermediate_size * (not on_cpu and not has_kernels)
         values = weights + feature_rows(dtype) * feature_size
         return values * dtype.itemsize + adapters + workspace, adapters
 
@@ -154,7 +157,7 @@ def _workspace_bytes(
     config = model.decoder.config
     queries = config.num_heads * config.pool_shape(1, 1)[-1]
     largest = 4 * max(
-        step_tokens * (6 * config.intermediate_size + 8 * config.hidden_size + 4 * queries),
+        step_tokens * (4 * config.intermediate_size + 8 * config.hidden_size + 4 * queries),
         8 * max(options.max_num_seqs, 64) * config.vocab_size,
     )
     if model.tower:
