@@ -23,7 +23,6 @@ class Tower(nnx.Module):
     crop_shape: tuple[int, ...]
     patches_per_crop: int
     features_per_crop: int
-    unit = "crop(s)"  # what a bucket counts
     num_outputs = 1  # for each feature; output n is added before the decoder's layer n
     adds_to_embeddings = False  # if not, features take the places of their tokens' embeddings
 
@@ -38,7 +37,7 @@ class Tower(nnx.Module):
         return CropAttention(self.patches_per_crop, implementation), self.patches_per_crop
 
     def buckets(self, step_tokens: int, max_features: int) -> list[int]:
-        """The sizes to compile, ascending, where one image has at most `max_features` features."""
+        """The sizes to compile, here in crops, ascending. One image has at most `max_features`."""
         most = max(1, step_tokens // self.patches_per_crop)
         return [1 << n for n in range(most.bit_length())]
 

@@ -97,7 +97,7 @@ class KernelChoice:
 
     def _agrees(self, name: str, case: AttentionCase | LoraCase, backend: Backend) -> bool:
         # The interpreter is itself a checking tool, and slow.
-        problem = None if self._interprets else _compare(partial(_run, case), backend)
+        problem = None if self._interprets else _compare(partial(_run, case, case.operands()), backend)
         if problem and self._option == "pallas":
             raise JaxmmError(f"The {name} kernel {problem}. {WAY_OUT}")
         if problem:
@@ -137,8 +137,8 @@ def _compare(case: Callable[[Any], Any], backend: str) -> str | None:
     return None if (error_norms <= TOLERANCE * norms).all() else "differs from its XLA version"
 
 
-def _run(case: AttentionCase | LoraCase, backend: Backend) -> jax.Array:
-    return case.run(*case.operands(), backend=backend, keep=False)
+def _run(case: AttentionCase | LoraCase, operands: Any, backend: Backend) -> jax.Array:
+    return case.run(*operands, backend=backend, keep=False)
 
 
 def _attention_cases(config: DecoderConfig) -> Iterator[AttentionCase]:

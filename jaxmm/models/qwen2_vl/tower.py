@@ -22,7 +22,6 @@ PADDING = -1  # in the layout
 class Qwen2VLTower(Tower):
     """Takes one image a call, padded to a bucket of patches."""
 
-    unit = "patches"
     block_type = ViTBlock
     layout_width = 2
 
