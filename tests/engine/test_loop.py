@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import pytest
-from engine.support import GREEDY, assert_idle, assert_same, picture, small_engine, tokens
+from engine.support import GREEDY, assert_differ, assert_idle, assert_same, picture, small_engine, tokens
 from random_models import write_adapter, write_llama
 
 from jaxmm import Request, SamplingParams
@@ -108,6 +108,9 @@ def test_banks_shrink_once_no_call_uses_the_adapter_that_grew_them(tiny_llama, l
         before = engine.generate(replace(request, adapter="small"), GREEDY)
         engine.add_adapter("large", llama_adapters["all"])
         [expected], large = engine.generate(request, GREEDY), engine.stats()["adapter_bank_bytes"]
+        [base] = engine.generate(replace(request, adapter=None), GREEDY)
+        assert_differ(expected, base)
+        assert_differ(before[0], base)
         stream = engine.stream(request, GREEDY)
         engine.remove_adapter("large")
         assert engine.stats()["adapter_bank_bytes"] == large > 4 * small > 0

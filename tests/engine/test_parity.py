@@ -1,4 +1,4 @@
-"""Every family, with and without an adapter, in float32 and in bfloat16."""
+"""Every family in float32 and in bfloat16. Those that transformers has also run under an adapter."""
 
 import pytest
 
