@@ -37,7 +37,7 @@ TEST_VARIABLES = {"OMP_WAIT_POLICY": "PASSIVE", "OMP_NUM_THREADS": "1", **VARIAB
 class Suite:
     environment: Environment
     markers: str
-    runs_once: bool = True  # the tests marked so, which jax-newest leaves to the others
+    left_out: tuple[str, ...] = ("thorough",)  # the markers that wait for --thorough
     is_reference: bool = False
 
 
@@ -58,7 +58,7 @@ def kernel_suites(python: str, *, thorough: bool) -> list[Suite]:
     newest = Environment("jax-newest", python, requirements=[*tools, *jax], upgrade=True)
     return [
         Suite(Environment("jax-oldest", python, requirements=[*tools, *oldest]), on_oldest),
-        Suite(newest, without_torch, runs_once=False),
+        Suite(newest, without_torch, left_out=("thorough", "once")),
     ]
 
 
@@ -87,8 +87,7 @@ class Runner:
             with self._stage(" ".join(linter)) as output:
                 self._run([environment.python, "-m", *linter], output)
         with self._stage(f"{environment.name}: pytest") as output:
-            left_out = ["thorough"] if suite.runs_once else ["thorough", "once"]
-            markers = " and not ".join([suite.markers, *([] if self.thorough else left_out)])
+            markers = " and not ".join([suite.markers, *([] if self.thorough else suite.left_out)])
             pytest = [environment.python, "-m", "pytest", "-q", "-rfE", "--durations=5", "-m", markers]
             if suite.is_reference and not self.pytest_arguments:  # It is most of the work.
                 pytest += ["-n", "2", "--dist", "loadfile"]

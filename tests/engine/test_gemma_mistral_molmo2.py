@@ -7,7 +7,6 @@ pytest.importorskip("torch")
 import json
 import re
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -34,7 +33,6 @@ from vision.by_config_reference import ByConfigReference
 from convert.conversion import convert_model
 from convert.inspection import inspect_source
 from jaxmm import AdapterError, InputError, Request
-from jaxmm.checkpoints import open_checkpoint
 from jaxmm.models.molmo2.images import resized
 from jaxmm.models.weights import NameMap
 
@@ -275,14 +273,11 @@ def test_a_base_in_4_bits(model, tmp_path):
         with small_engine(folder, adapters=plain.adapters, quantization=option, **model.options) as engine:
             plain.check(requests, engine.generate(requests, SCORED))
     convert_model(model.folder, tmp_path / "ours", quantization="bitsandbytes", format="hf")
-    # Not against `weights`: the order in which torch sums a mean can tip a scale to its next code.
-    ours = open_checkpoint(tmp_path / "ours").tensors
     read = dequantised(load_with_bitsandbytes(tmp_path / "ours"))
     assert read.keys() == weights.keys()
-    in_order = partial(sorted, key=lambda weight: weight.std())  # The two name the layers differently.
-    torch.testing.assert_close(
-        in_order(read.values()), in_order(torch.tensor(ours.read(name)) for name in ours.quantised)
-    )
+    # The order in which torch sums a mean can tip the scale of a block of 64 to its next code.
+    torch.testing.assert_close(read, weights, rtol=0.02, atol=0)
+    assert sum((~read[name].isclose(weights[name])).sum() for name in weights) <= 64
 
 
 @thorough

@@ -76,7 +76,11 @@ def test_a_family_matches_transformers_and_peft(name, dtype, tmp_path):
         rows = np.flatnonzero(targets < truth.shape[1])  # Molmo 2's head lacks its image tokens.
         truth, theirs = truth[rows, targets[rows]], theirs[rows, targets[rows]]
         ours = np.array(result.prompt_logprobs[1:] + result.logprobs)[rows]
-        assert np.linalg.norm(ours - truth) <= 2 * np.linalg.norm(theirs - truth)
+        tolerance = 2 * np.linalg.norm(theirs - truth)
+        assert np.linalg.norm(ours - truth) <= tolerance
+        if request.adapter:  # Leaving it out must not pass as rounding.
+            base = exact.logprobs(*arguments[:2], None)[rows, targets[rows]]
+            assert np.linalg.norm(base - truth) > tolerance
 
 
 @pytest.mark.parametrize(("dtype", "share"), [("float32", 1e-3), ("bfloat16", 0.1)])
