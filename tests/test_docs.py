@@ -14,7 +14,7 @@ import pytest
 from engine.support import edit_json, picture
 from load_server import Server
 from random_models import write_adapter, write_idefics3, write_llama
-from random_models.idefics3 import IDEFICS3_TEMPLATE
+from random_models.idefics3 import SMOLVLM2_TEMPLATE
 from random_models.qwen3 import write_qwen3
 from safetensors.numpy import load_file, save_file
 from scripted import HERMES
@@ -52,8 +52,7 @@ def workspace(tmp_path_factory):
     qwen = write_qwen3(root / "Qwen/Qwen3-0.6B", num_hidden_layers=1)
     (qwen / "chat_template.jinja").write_text(HERMES)
     watcher = write_idefics3(root / SMOLVLM2, model_type="smolvlm", text={"num_hidden_layers": 1})
-    template = IDEFICS3_TEMPLATE.replace("'<image>'", "'<' ~ part['type'] ~ '>'")
-    edit_json(watcher / "tokenizer_config.json", chat_template=template)
+    edit_json(watcher / "tokenizer_config.json", chat_template=SMOLVLM2_TEMPLATE)
     for file in watcher.glob("chat_template.*"):
         file.unlink()
     write_clip(root / "clip.mp4", moving(4))

@@ -201,6 +201,7 @@ class Columns:
                 self._warn(f"{start}, since --keep-columns or --id-column names it.")
             elif name in self._too_new:
                 self._warn(f"{start}, since the job was begun before that was a field.")
+            # Training data has this column, and it is no slip for parse_reasoning.
             elif name not in {*self.known, "reasoning"} and (
                 near := closest(name, self._fields - names.keys())
             ):

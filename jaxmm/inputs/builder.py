@@ -6,25 +6,20 @@ import os
 import re
 import reprlib
 import sys
-import threading
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from jaxmm.errors import AdapterError, CheckpointError, InputError, JaxmmError
-from jaxmm.inputs import files
-from jaxmm.inputs.builtin_templates import VLM2VEC, template_for_name
-from jaxmm.inputs.encoder import Encoder, Mask, require_unicode
+from jaxmm.errors import AdapterError, InputError, JaxmmError
+from jaxmm.inputs.encoder import Mask, require_unicode
+from jaxmm.inputs.formats import MakeImageProcessor, PromptFormat, PromptFormats, marker
 from jaxmm.inputs.media.policy import as_videos
 from jaxmm.inputs.messages import Message, all_text, as_string, parse_messages, take_videos, user_turn
 from jaxmm.inputs.processors import Processors, checked_overrides
 from jaxmm.inputs.prompt import ImageProcessor, ImageSpan, ProcessedImage, ProcessedVideo, Prompt
-from jaxmm.inputs.template import ChatTemplate
 from jaxmm.request import Request
 
 logger = logging.getLogger(__name__)
@@ -75,34 +70,22 @@ class PromptBuilder:
         *,
         config: dict[str, Any],
         vocab_size: int,
-        make_image_processor: Callable[[dict, dict, dict], ImageProcessor] | None,
+        make_image_processor: MakeImageProcessor | None,
         chat_template: str | os.PathLike | None = None,
         mm_processor_kwargs: dict[str, Any] | None = None,
         source_name: str = "",
     ) -> None:
-        self._folder = folder
-        self._config = config
-        self._vocab_size = vocab_size
-        self._make_image_processor = make_image_processor
-        self._overrides = self._checked(mm_processor_kwargs)
-        self._template_is_fixed = chat_template is not None
-        self._shipped_template: str | None = None
+        self._config, self._takes_images = config, make_image_processor is not None
+        overrides = self._checked(mm_processor_kwargs)
+        self._formats = PromptFormats(
+            folder, config, vocab_size, make_image_processor, chat_template, overrides, source_name
+        )
         self._warnings: set[str] = set()
+        self._use(self._formats.base)
 
-        self._processors = self._read_processors(folder)
-        self._placeholder = self._image_processor.placeholder if self._image_processor else ""
-        if chat_template is None:
-            self._shipped_template = self._read_template(folder, "")
-            source = self._read_template(folder, source_name)
-        else:
-            source = files.read_template_argument(chat_template)
-        self._encoder = Encoder(files.load_tokenizer(folder, config.get("model_type", "")), self._placeholder)
-        # Trainers save the same tokenizer beside every adapter; one copy serves them all.
-        self._encoders = WeakValueDictionary({files.tokenizer_digest(folder): self._encoder})
-        self._variants: WeakValueDictionary[tuple[Any, ...], PromptBuilder] = WeakValueDictionary()
-        self._recent_variants: deque[PromptBuilder] = deque(maxlen=4)  # These outlive their adapters.
-        self._variants_lock = threading.Lock()
-        self._set_template(source, check=self._template_is_fixed)
+    def _use(self, format: PromptFormat) -> None:
+        self.format = format
+        self._encoder, self._template, self._processors = format.encoder, format.template, format.processors
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -128,14 +111,19 @@ class PromptBuilder:
     def for_adapter(
         self, folder: Path, *, vocab_size: int | None = None, source_name: str = ""
     ) -> "PromptBuilder":
-        """The builder for an adapter's requests, shared by all adapters with the same files. Thread-safe.
+        """The builder for an adapter's requests: this one, if the adapter changes nothing. Thread-safe.
 
         `vocab_size` is the adapter's own number of embedding rows, and `source_name` its id or path as typed.
         """
         try:
-            return self._with_files_of(folder, vocab_size or self._vocab_size, source_name)
+            format = self._formats.of_adapter(folder, vocab_size or self.format.vocab_size, source_name)
         except (JaxmmError, OSError) as error:
             raise AdapterError(f"The adapter in {folder} cannot be used. {error}") from error
+        if format is self.format:
+            return self
+        builder = copy.copy(self)
+        builder._use(format)
+        return builder
 
     def build(self, request: Request, max_tokens: int = sys.maxsize) -> Prompt:
         """Check the request, decode its media and tokenize it. Thread-safe. Raises InputError.
@@ -185,7 +173,7 @@ class PromptBuilder:
         return _Media(images, videos, self._processors.for_request(overrides), most)
 
     def _checked(self, mm_processor_kwargs: Any) -> dict[str, Any]:
-        if (overrides := checked_overrides(mm_processor_kwargs)) and self._make_image_processor is None:
+        if (overrides := checked_overrides(mm_processor_kwargs)) and not self._takes_images:
             raise InputError("mm_processor_kwargs was given, but this model takes no images.")
         return overrides
 
@@ -228,7 +216,7 @@ class PromptBuilder:
         return self._from_marked_text(text, media, add_special_tokens=add_special_tokens, mask=mask)
 
     def _from_raw_text(self, text: str, media: _Media, add_special_tokens: bool) -> Prompt:
-        text = "".join(_marker(x) * count for _, x, count in media.kinds if x.placeholder not in text) + text
+        text = "".join(marker(x) * count for _, x, count in media.kinds if x.placeholder not in text) + text
         _check_placeholders(text, media, "The prompt has")
         return self._from_marked_text(text, media, add_special_tokens=add_special_tokens, mask=None)
 
@@ -239,7 +227,7 @@ class PromptBuilder:
         queues: dict[str, Any] = {}
         for (name, processor, _), items in zip(media.kinds, media.process(), strict=True):
             if name == "video" and processor.replaces_frame:
-                text = text.replace(_marker(processor), processor.placeholder)
+                text = text.replace(marker(processor), processor.placeholder)
             queues[processor.placeholder] = iter([(processor, item) for item in items])
         placed: list[tuple[Any, ProcessedImage]] = []
 
@@ -273,7 +261,7 @@ class PromptBuilder:
     def _with_images(
         self, token_ids: list[int], processor: ImageProcessor, images: list[ProcessedImage]
     ) -> list[int]:
-        placeholder_id = self._token_id(self._placeholder)
+        placeholder_id = self._token_id(self._formats.placeholder)
         expansions = [self._encoder.encode(image.text, add_special_tokens=False) for image in images]
         count = token_ids.count(self._feature_token_id(processor))
         # Blank lines around an image merge with the text's own into other tokens.
@@ -283,7 +271,7 @@ class PromptBuilder:
         if placeholder_id not in token_ids:
             # They follow a BOS that the tokenizer adds by itself, as they do in raw text.
             start = int(token_ids[:1] == self.tokenizer.encode("").ids[:1] != [])
-            markers = self._encoder.encode(_marker(processor) * len(images), add_special_tokens=False)
+            markers = self._encoder.encode(marker(processor) * len(images), add_special_tokens=False)
             token_ids = token_ids[:start] + markers + token_ids[start:]
         if token_ids.count(placeholder_id) != len(images):
             return token_ids
@@ -296,10 +284,8 @@ class PromptBuilder:
         if not token_ids:
             raise InputError("The prompt is empty: it has no tokens.")
         for token_id in (min(token_ids), max(token_ids)):
-            if not 0 <= token_id < self._vocab_size:
-                raise InputError(
-                    f"Token id {token_id} is outside the model's vocabulary (0 to {self._vocab_size - 1})."
-                )
+            if not 0 <= token_id < (size := self.format.vocab_size):
+                raise InputError(f"Token id {token_id} is outside the model's vocabulary (0 to {size - 1}).")
         if token_ids[:2] == [self._encoder.pretrained.bos_token_id] * 2:
             self._warn(
                 "A prompt begins with two BOS tokens. Leave one out, or set add_special_tokens to false."
@@ -338,81 +324,6 @@ class PromptBuilder:
             self._warnings.add(message)
             logger.warning("%s", message)
 
-    def _read_template(self, folder: Path, source_name: str) -> str | None:
-        own = self._image_processor.chat_template if self._image_processor else None
-        own = own or files.read_template(folder, has_processor=self._image_processor is not None)
-        if source := template_for_name(source_name, own or self._shipped_template):
-            logger.info("%s gets the built-in chat template vlm2vec, because of its name.", source_name)
-            return source
-        return own
-
-    def _with_files_of(self, folder: Path, vocab_size: int, source_name: str) -> "PromptBuilder":
-        source = None if self._template_is_fixed else self._read_template(folder, source_name)
-        inherited = self.template_source
-        if source in (inherited, self._shipped_template) and source != VLM2VEC:
-            source = None  # A trainer's copy of the base's file must not undo a built-in template.
-        digest = files.tokenizer_digest(folder)
-        image_settings = (
-            (*files.read_image_settings(folder), files.read_video_settings(folder))
-            if self._processors
-            else ()
-        )
-        if not (source or digest or any(image_settings)) and vocab_size == self._vocab_size:
-            return self
-        key = (source, digest, repr(image_settings), vocab_size)
-        with self._variants_lock:
-            if builder := self._variants.get(key):
-                return builder
-            builder = copy.copy(self)
-            builder._vocab_size = vocab_size
-            if any(image_settings):
-                builder._processors = self._read_processors(folder)
-            if digest:
-                builder._encoder = self._encoders.get(digest) or self._read_adapter_encoder(folder)
-                self._encoders[digest] = builder._encoder
-                self._check_added_tokens(builder.tokenizer, vocab_size)
-            builder._set_template(source or inherited, check=bool(source))
-            self._variants[key] = builder
-            self._recent_variants.append(builder)
-            return builder
-
-    def _read_adapter_encoder(self, folder: Path) -> Encoder:
-        pretrained = files.load_adapter_tokenizer(folder, self._folder, self._config.get("model_type", ""))
-        return Encoder(pretrained, self._placeholder)
-
-    def _check_added_tokens(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        beyond = [
-            token
-            for token, token_id in tokenizer.get_vocab().items()
-            # Some base tokenizers have such ids themselves, which is not the adapter's doing.
-            if token_id >= vocab_size and self.tokenizer.token_to_id(token) != token_id
-        ]
-        if beyond:
-            raise AdapterError(
-                f"Its tokenizer has {len(beyond)} token(s) beyond the model's vocabulary of {vocab_size}, "
-                f"such as {min(beyond)!r}. Save the resized embeddings with the adapter."
-            )
-
-    def _read_processors(self, folder: Path) -> Processors | None:
-        if self._make_image_processor is None:
-            return None
-        processor, images = files.read_image_settings(folder)
-        base_processor, base_images = files.read_image_settings(self._folder)
-        if not (images or base_images):
-            raise CheckpointError(f"{folder} has no image settings: preprocessor_config.json is missing.")
-        settings = (images or base_images) | (processor or base_processor)
-        videos = files.read_video_settings(folder) or files.read_video_settings(self._folder) or settings
-        return Processors(self._make_image_processor, self._config, settings, videos, self._overrides)
-
-    def _set_template(self, source: str | None, *, check: bool) -> None:
-        pretrained = self._encoder.pretrained
-        images = self._image_processor
-        kinds = {"image": images, "video": images and images.video_processor}
-        markers = {name: _marker(each) for name, each in kinds.items() if each}
-        self._template = ChatTemplate(source, pretrained, self._placeholder, markers) if source else None
-        if check and self._template:
-            self._template.check_syntax()
-
 
 def _check_placeholders(text: str, media: _Media, subject: str) -> None:
     for name, processor, wanted in media.kinds:
@@ -438,11 +349,6 @@ def _check_options(request: Request) -> None:
         raise InputError("Give tools either by themselves or in chat_template_kwargs, not both.")
     if not isinstance(thinks := variables.get("enable_thinking", False), bool):  # "false" would be true
         raise InputError(f"enable_thinking must be True or False, not {reprlib.repr(thinks)}.")
-
-
-def _marker(processor: Any) -> str:
-    """What stands for an image or a video where jaxmm writes that itself."""
-    return processor.placeholder.join(processor.frame)
 
 
 def _as_list(images: Any) -> list[Any]:

@@ -12,6 +12,7 @@ IDEFICS3_TEMPLATE = (
     "{% for part in message['content'] %}{{ part['text'] if part['type'] == 'text' else '<image>' }}"
     "{% endfor %}<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+SMOLVLM2_TEMPLATE = IDEFICS3_TEMPLATE.replace("'<image>'", "'<' ~ part['type'] ~ '>'")  # with videos
 VISION_CONFIG: Config = {
     "hidden_size": 64,
     "intermediate_size": 128,

@@ -14,7 +14,7 @@ from engine.families import FAMILIES
 from engine.support import GREEDY, assert_same, edit_json, picture, small_engine
 from engine.test_real_weights import OPTIONS, make_adapters
 from random_models import write_adapter
-from random_models.idefics3 import IDEFICS3_TEMPLATE
+from random_models.idefics3 import SMOLVLM2_TEMPLATE
 from random_models.qwen_vl import TEMPLATE
 from reference import Reference
 from transformers import AutoModelForImageTextToText
@@ -62,7 +62,7 @@ def write_model(name, folder):
     model = FAMILIES[name].write(folder)
     template = TEMPLATE.replace("<|image_pad|>", "<|' ~ part.type ~ '_pad|>")
     if name == "smolvlm":
-        template = IDEFICS3_TEMPLATE.replace("'<image>'", "'<' ~ part['type'] ~ '>'")
+        template = SMOLVLM2_TEMPLATE
         edit_json(model / "tokenizer_config.json", chat_template=template)
     for file in model.glob("chat_template.*"):
         file.write_text(json.dumps({"chat_template": template}) if file.suffix == ".json" else template)

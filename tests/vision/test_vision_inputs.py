@@ -215,7 +215,10 @@ def test_an_adapter_may_bring_a_larger_vocabulary_and_copies_share_a_builder(qwe
     tokenizer.save_pretrained(tmp_path / "a")
     builder = qwen.for_adapter(tmp_path / "a", vocab_size=268)
     assert builder.build(Request("<two>", raw=True)).token_ids == [267]
-    assert qwen.for_adapter(shutil.copytree(tmp_path / "a", tmp_path / "b"), vocab_size=268) is builder
+    assert (
+        qwen.for_adapter(shutil.copytree(tmp_path / "a", tmp_path / "b"), vocab_size=268).format
+        is builder.format
+    )
     with pytest.raises(AdapterError, match="vocabulary of 267, such as '<two>'"):
         qwen.for_adapter(tmp_path / "a", vocab_size=267)
     with pytest.raises(InputError, match="outside the model's vocabulary"):
