@@ -125,6 +125,7 @@ class Service:
                     yield None
                 try:
                     generation = future.result()
+                    self.loop.scheduler.foresee(generation.samples[-1].sequence)
                 except (InputError, AdapterError) as error:
                     generation = Generation(refusal=error)
                 positions[generation] = position
@@ -145,7 +146,7 @@ class Service:
 
     def _has_room(self, generations: Iterable[Generation]) -> bool:
         sequences = [generation.samples[-1].sequence for generation in generations]
-        waiting = [each.prompt_length for each in sequences if each.cached_tokens is None]
+        waiting = [each.prompt_length - each.expected_hit for each in sequences if each.cached_tokens is None]
         # Two wait however long they are, so that the scheduler sees where a prompt parts from the next.
         if len(waiting) > 1 and (
             len(waiting) >= self.plan.max_num_seqs or sum(waiting) >= self.plan.step_tokens

@@ -8,7 +8,7 @@ others by, but only `max_num_seqs` of them, so none starves.
 from bisect import insort
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import islice, starmap
+from itertools import islice, starmap, takewhile
 from typing import Any
 
 from jaxmm.errors import InputError
@@ -33,6 +33,7 @@ class Scheduler:
         self._turn, self._last_turns = 0, dict[object, int]()  # the latest taken, and each call's last given
         self.running: list[Sequence] = []  # in order of admission
         self.preemptions = 0
+        self._foreseen_keys: set[bytes] = set()
         self._plan, self._step_tokens, self._prefix_caching = plan, plan.step_tokens, prefix_caching
 
     @property
@@ -40,9 +41,18 @@ class Scheduler:
         """The pools' free memory, in pages of all layers."""
         return self._plan.whole_pages(self.pages.num_free, self.windows.pool.num_free if self.windows else 0)
 
+    def foresee(self, sequence: Sequence) -> None:
+        """Before `add`, guess its hit from the cache and from the sequence before. Needs no lock."""
+        if not self._prefix_caching:
+            return
+        self._find_spans(sequence)  # Keys depend on them.
+        keys = [sequence.page_key(page) for page in range(sequence.first_needed // PAGE_SIZE)]
+        hits = takewhile(lambda key: key in self._foreseen_keys or self.pages.find(key) is not None, keys)
+        sequence.expected_hit, self._foreseen_keys = PAGE_SIZE * len(list(hits)), set(keys)
+
     def add(self, sequence: Sequence) -> None:
         """Raises InputError if no step could run it."""
-        sequence.spans = two_way_spans(sequence.images, self._plan.two_way, sequence.prompt_length)
+        self._find_spans(sequence)
         for span in sequence.spans:
             if (length := span.end - span.start) > self._plan.longest_span:
                 raise InputError(
@@ -137,6 +147,9 @@ class Scheduler:
                 sequence.num_scheduled += passes - 1
                 if sequence.length >= sequence.max_length:
                     self.remove(sequence)
+
+    def _find_spans(self, sequence: Sequence) -> None:
+        sequence.spans = two_way_spans(sequence.images, self._plan.two_way, sequence.prompt_length)
 
     def _publish_pages(self, sequence: Sequence) -> None:
         """Those that are full, of tokens that the host has seen."""

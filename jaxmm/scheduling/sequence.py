@@ -47,6 +47,7 @@ class Sequence:
     prompt_length: int = field(init=False)
     length: int = field(init=False)  # with tokens that the device has sampled and the host has not seen
     history_until: int = field(init=False)  # at shorter lengths, sampling depends on the tokens so far
+    expected_hit: int = field(init=False, default=0)  # tokens, as foreseen before it joined the queue
     cached_tokens: int | None = field(init=False, default=None)  # at first admission
     turn: int = field(init=False, default=0)  # to be admitted
     overtaken: int = field(init=False, default=0)

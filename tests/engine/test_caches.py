@@ -37,6 +37,19 @@ def test_hits_cover_the_whole_pages_in_common(llama, llama_reference):
     assert [result.cached_tokens for result in results] == [0, 48, 32, 64, 0]
 
 
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_steps_are_filled_though_most_of_each_prompt_is_a_hit(llama, is_cached):
+    start, params = tokens(190 + is_cached, 64), replace(GREEDY, max_tokens=1)
+    adapters = ("all", "mlp") if is_cached else (None,)  # In turns, neighbours share nothing.
+    requests = [Request([*start, 60 + n], adapter=adapters[n % len(adapters)]) for n in range(8)]
+    if is_cached:
+        llama.generate(requests[:2], params)
+    before = llama.stats()["steps"]
+    results = llama.generate(requests, params)
+    assert [each.cached_tokens for each in results] == [64 * is_cached] + [64] * 7
+    assert llama.stats()["steps"] - before == 1 + (0 if is_cached else 64 // 16)  # A step has 16 tokens.
+
+
 def test_a_follow_up_reuses_the_generated_tokens(llama, llama_reference):
     [first] = llama.generate([Request(tokens(103, 20))], replace(GREEDY, max_tokens=28))
     answered = first.prompt_token_ids + first.token_ids
