@@ -14,6 +14,8 @@ def write_adapters(model, folder):
     names, rng = NameMap(json.loads((model / "config.json").read_text())), np.random.default_rng(0)
     dora, saved = {}, {}
     for name, place in names.places.items():
+        if not place.shape:  # the bounds in Gemma 4's tower
+            continue
         module, (rows, *columns) = name.removesuffix(".weight"), place.shape
         if isinstance(names.modules[place.path], Linear) and len(columns) == 1:
             for tensors in (dora, saved):
