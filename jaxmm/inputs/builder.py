@@ -283,8 +283,9 @@ class PromptBuilder:
         """`placed` has each item with its processor. Those with the same feature token are in order."""
         if not token_ids:
             raise InputError("The prompt is empty: it has no tokens.")
+        size = self.format.vocab_size
         for token_id in (min(token_ids), max(token_ids)):
-            if not 0 <= token_id < (size := self.format.vocab_size):
+            if not 0 <= token_id < size:
                 raise InputError(f"Token id {token_id} is outside the model's vocabulary (0 to {size - 1}).")
         if token_ids[:2] == [self._encoder.pretrained.bos_token_id] * 2:
             self._warn(
