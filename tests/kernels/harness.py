@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import tempfile
+import uuid
 import warnings
 from typing import NamedTuple
 from unittest import mock
@@ -290,10 +291,14 @@ def compile_for(architecture, lower, devices=1, **options):
     Mosaic keeps the first architecture that it compiles for, so each needs a process of its own.
     """
     from jax.experimental.mosaic.gpu import dialect_lowering
+    from jaxlib.mlir import ir
 
     shared_bytes, find_launch = collections.defaultdict(int), dialect_lowering._gpu_launch_op
+    this_call = uuid.uuid4().hex
 
     def record_launch(module):
+        # Under JAX 0.12, a kernel that this process has compiled before would have no report.
+        module.operation.attributes["jaxmm.call"] = ir.StringAttr.get(this_call)
         launch = find_launch(module)
         name = launch.operation.parent.attributes["sym_name"].value.partition("_mosaic_gpu")[0]
         size = launch.dynamicSharedMemorySize.owner.attributes["value"].value
