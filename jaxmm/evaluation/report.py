@@ -2,6 +2,7 @@
 
 import heapq
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -19,6 +20,7 @@ from jaxmm.request import BASE
 
 FORMAT, VERSION = "jaxmm-eval", 1
 SHOWN_ROWS = 50
+NAMED_CUT_OFF = 10  # checkpoints
 
 
 @dataclass(kw_only=True)
@@ -75,8 +77,10 @@ class Report:
             sentences[0] += f" These rows cannot tell it from {ties}."
         if self.failed_rows:
             sentences.append(f"{self.failed_rows:,} more row(s) failed, and count for no checkpoint.")
-        if cut := [f"{count:,} of {name}" for name, count in self.cut_off.items() if count]:
-            sentences.append(f"Answers cut off at their length (max_tokens): {', '.join(cut)}.")
+        if cut := [f"{count:,} of {name}" for name, count in Counter(self.cut_off).most_common() if count]:
+            rest = f", and some of {len(cut) - NAMED_CUT_OFF} more" if cut[NAMED_CUT_OFF:] else ""
+            named = ", ".join(cut[:NAMED_CUT_OFF])
+            sentences.append(f"Answers cut off at their length (max_tokens): {named}{rest}.")
         return sentences + [f"{name} is left out. {reason}" for name, reason in self.left_out.items()]
 
     def as_json(self) -> str:

@@ -1,6 +1,7 @@
 """`jaxmm.evaluate` and `jaxmm eval`, on tiny models."""
 
 import csv
+import dataclasses
 import io
 import json
 import shutil
@@ -101,6 +102,8 @@ def test_answers_are_the_engines_own_and_the_loss_alone_generates_nothing(llama,
     metrics = ["exact_match", longer]
     report = jaxmm.evaluate(llama, rows, tmp_path, adapters=["base", "mlp"], params=SHORT, metrics=metrics)
     assert report.best == "mlp" and report.cut_off["mlp"] == 2
+    sweep = str(dataclasses.replace(report, cut_off={f"run-{count}": count for count in range(13)}))
+    assert "(max_tokens): 12 of run-12, 11 of run-11," in sweep and "3 of run-3, and some of 2 more." in sweep
     assert report.scores["mlp"] == {"exact_match": 0.5, "longer": len(results[1].text.strip())}
     jaxmm.evaluate(llama, rows, tmp_path, adapters=["mlp"], params=SHORT)
     lines = read_lines(tmp_path / "answers.jsonl")
