@@ -93,7 +93,7 @@ def answer(engine, adapter, *texts):
     """To a conversation in which the user and the assistant take turns."""
     messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
     [result] = engine.generate(Request(messages=messages, adapter=adapter), PARAMS)
-    return "".join(without_first_space([result.text]))
+    return result.text
 
 
 def lines_of(*texts):
@@ -179,6 +179,19 @@ def test_reasoning_is_apart_and_control_characters_are_spelt_out(chat, engine, m
     assert outcome[:2] == (130, "\\x1b[2Jred\\x9b\nend\n")
     assert "[reasoning]\nHm\\x07.\n[end of reasoning]\n" in outcome.stderr
     assert len(outcome.requests) == 1
+
+
+@pytest.mark.parametrize(("gap", "shown"), [(" ", "A cat\n"), ("", " A cat\n")])
+def test_only_a_space_that_the_template_has_is_dropped(
+    chat, engine, model, tmp_path, monkeypatch, gap, shown
+):
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{% for m in messages %}{{ m.role }}:" + gap + "{{ m.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    script(monkeypatch, engine, " A cat")
+    assert chat(model, ["Hi"], ["--num-speculative-tokens=0", "--chat-template", template]).stdout == shown
 
 
 def test_what_model_stands_for(model, run):

@@ -35,12 +35,12 @@ def logging_from(level: int) -> Iterator[None]:
 class ShownAnswer:
     """One adapter's. `text` is as much as has been shown."""
 
-    def __init__(self, adapter: str, generation: Generation, *, is_labelled: bool) -> None:
+    def __init__(self, adapter: str, generation: Generation, *, is_labelled: bool, drops_space: bool) -> None:
         self.adapter = adapter
         self.generation = generation
         self.text = ""
         self._needs_label = is_labelled
-        self._first_space = FirstSpace()
+        self._first_space = FirstSpace() if drops_space else None
         self._is_reasoning = False
         self._open_line: TextIO | None = None  # the stream whose last line has not been ended
 
@@ -58,7 +58,8 @@ class ShownAnswer:
                 self._is_reasoning = True
                 self._write("[reasoning]\n", sys.stderr)
             self._write(new.reasoning, sys.stderr)
-        if text := self._first_space.drop(new.text):
+        text = self._first_space.drop(new.text) if self._first_space else new.text
+        if text:
             self._end_reasoning()
             self.text += text
             self._write(text, sys.stdout)

@@ -15,6 +15,7 @@ from jaxmm.engine.entry import Entry
 from jaxmm.engine.heads import require_generating
 from jaxmm.errors import InputError, JaxmmError
 from jaxmm.inputs.media.images import load_image
+from jaxmm.outputs.first_space import first_space_is_the_templates
 from jaxmm.request import BASE, SamplingParams, mix_name, mix_weights
 
 KEYS = "Ctrl-C stops an answer. End a line with \\ to go on in the next. // sends a leading /."
@@ -97,14 +98,9 @@ class Session:
         command.run(rest)
 
     def _ask(self, text: str) -> None:
-        service = self._engine.service
-        answers = []
-        for adapter in self._asked:
-            request = self._history.request(text, adapter)
-            generation = service.prepare(request, self._params, is_streaming=True)
-            answers.append(ShownAnswer(adapter, generation, is_labelled=len(self._asked) > 1))
+        answers = [self._prepare_answer(text, adapter) for adapter in self._asked]
         try:
-            show_answers(service.loop, answers)
+            show_answers(self._engine.service.loop, answers)
         except KeyboardInterrupt:
             self._remember(text, [answer for answer in answers if answer.text])
             raise
@@ -114,6 +110,13 @@ class Session:
         for answer in answers:
             if failure := answer.generation.error:
                 self._report(f"{answer.adapter}: {failure}")
+
+    def _prepare_answer(self, text: str, adapter: str) -> ShownAnswer:
+        request = self._history.request(text, adapter)
+        generation = self._engine.service.prepare(request, self._params, is_streaming=True)
+        builder = self._registry.lookup()(adapter).builder
+        drops_space = first_space_is_the_templates(request, self._params, builder)
+        return ShownAnswer(adapter, generation, is_labelled=len(self._asked) > 1, drops_space=drops_space)
 
     def _remember(self, text: str, answers: list[ShownAnswer]) -> None:
         if answers:
