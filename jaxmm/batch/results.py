@@ -1,8 +1,6 @@
 """The engine's results become a line of output."""
 
-import json
 import math
-import re
 from typing import Any
 
 from jaxmm.batch.fields import SCORE_FIELDS
@@ -14,8 +12,6 @@ from jaxmm.openai_api.logprobs import FLOOR
 from jaxmm.request import Result
 
 JsonObject = dict[str, Any]
-# JSON allows these bare, but str.splitlines would end the line at them.
-_LINE_SEPARATORS = re.compile("[\x85\u2028\u2029]")
 
 
 def result_fields(result: Result, has_schema: bool) -> JsonObject:
@@ -94,9 +90,3 @@ def openai_line(row: Row, status: int, body: JsonObject, error: JsonObject | Non
     name = row.digest()
     response = {"status_code": status, "request_id": f"req_{name}", "body": body}
     return {"id": f"batch_req_{name}", "custom_id": row.id, "response": response, "error": error}
-
-
-def encode_line(content: JsonObject) -> bytes:
-    text = json.dumps(content, ensure_ascii=False)
-    text = _LINE_SEPARATORS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
-    return text.encode(errors="backslashreplace")  # which writes half a surrogate pair as JSON does

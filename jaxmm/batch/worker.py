@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from jaxmm.batch.media_files import Stamps, stamps_of
 from jaxmm.batch.options import JobOptions
-from jaxmm.batch.results import JsonObject, encode_line, finite, openai_line, result_fields
+from jaxmm.batch.results import JsonObject, finite, openai_line, result_fields
 from jaxmm.batch.rows import Row
 from jaxmm.batch.tasks import Task, guarded_task
 from jaxmm.data.values import content_digest
+from jaxmm.data.writers.json_lines import encode_line
 from jaxmm.errors import InputError, JaxmmError
 from jaxmm.inputs.media.policy import guard
 from jaxmm.openai_api import ApiCall, error_body, parse_body

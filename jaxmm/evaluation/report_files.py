@@ -1,7 +1,6 @@
 """The files of a report: answers.jsonl, scores.json and the page."""
 
 import datetime
-import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from importlib.metadata import PackageNotFoundError, version
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from jaxmm.data.writers.files import replacing
+from jaxmm.data.writers.json_lines import encode_line
 from jaxmm.evaluation.comparison import ScoredRow
 from jaxmm.evaluation.conditions import described
 from jaxmm.evaluation.judge import DEFAULT_RUBRIC
@@ -18,8 +18,6 @@ from jaxmm.evaluation.report import Report
 from jaxmm.evaluation.row_sets import RowSet
 from jaxmm.evaluation.store import ANSWERS, PAGE, SCORES
 
-# JSON allows these bare, but str.splitlines would end the line at them.
-_SEPARATORS = {ord(each): f"\\u{ord(each):04x}" for each in "\x85\u2028\u2029"}
 _WRITTEN = ("answer", "cut_off", "tokens", "samples", "judge_reason")
 
 
@@ -52,7 +50,7 @@ class ReportFiles(ExitStack):
 
     def write(self, report: Report, by_set: dict[str, Report]) -> None:
         scores = self.enter_context(replacing(self.folder / SCORES))
-        scores.write(_encoded(report.as_json()))
+        scores.write(f"{report.as_json()}\n".encode())
         page = self.enter_context(replacing(self.folder / PAGE))
         self._page.write(page, report, by_set)
 
@@ -62,7 +60,7 @@ def _answer_lines(row: ScoredRow, names: list[str], set_name: str | None) -> Ite
     example = row.example
     start = {"id": example.id} | ({"set": set_name} if set_name else {})
     if row.error:
-        yield _line(start | {"error": row.error})
+        yield encode_line(start | {"error": row.error}) + b"\n"
     for index, outcome in enumerate(row.outcomes):
         reference = outcome.get("reference", example.references[0] if example.references else None)
         line = start | {"checkpoint": names[index], "reference": reference}
@@ -73,7 +71,7 @@ def _answer_lines(row: ScoredRow, names: list[str], set_name: str | None) -> Ite
         own = {
             f"input_{name}" if name in taken else name: value for name, value in example.extra_columns.items()
         }
-        yield _line(line | own)
+        yield encode_line(line | own) + b"\n"
 
 
 def about(options: EvaluationOptions, sets: list[RowSet]) -> dict[str, Any]:
@@ -94,12 +92,3 @@ def about(options: EvaluationOptions, sets: list[RowSet]) -> dict[str, Any]:
         "data": {each.name: each.records.name for each in sets},
         "settings": settings,
     }
-
-
-def _encoded(text: str) -> bytes:
-    return f"{text}\n".encode(errors="backslashreplace")  # which escapes half a surrogate pair as JSON does
-
-
-def _line(content: dict[str, Any]) -> bytes:
-    text = json.dumps(content, ensure_ascii=False)
-    return _encoded(text if text.isascii() else text.translate(_SEPARATORS))
