@@ -132,6 +132,7 @@ def test_a_run_answers_as_its_last_checkpoint_and_each_keeps_its_own_history(cha
 
 def test_a_mix(chat, engine, run):
     expected = answer(engine, {"checkpoint-9": 0.5, "checkpoint-10": -1}, "Hi")
+    assert expected not in [answer(engine, name, "Hi") for name in ("base", "checkpoint-9", "checkpoint-10")]
     assert chat(run, ["/mix checkpoint-9=0.5 checkpoint-10=-1", "Hi"])[:2] == (0, lines_of(expected))
 
 

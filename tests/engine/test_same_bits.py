@@ -13,7 +13,15 @@ import pytest
 from jaxmm import Request
 from jaxmm.runtime import programs
 from scripts.random_models import write_adapter, write_llama
-from tests.support.engines import GREEDY, PAGE_BYTES, assert_differ, picture, small_engine, tokens
+from tests.support.engines import (
+    GREEDY,
+    PAGE_BYTES,
+    assert_adapted,
+    assert_differ,
+    picture,
+    small_engine,
+    tokens,
+)
 from tests.support.families import FAMILIES
 from tests.support.rich_adapters import write_adapters
 
@@ -98,7 +106,9 @@ def test_a_request_has_the_same_bits_alone_and_in_any_batch(family, tmp_path, mo
 
 
 def test_scoring_an_answer_gives_the_bits_that_generating_it_gave(llama):
-    [answer] = llama.generate(Request(tokens(0, 21), adapter="all"), replace(GREEDY, max_tokens=40))
+    request = Request(tokens(0, 21), adapter="all")
+    [answer] = llama.generate(request, replace(GREEDY, max_tokens=40))
+    assert_adapted(llama, [request], [answer])
     whole = Request(answer.prompt_token_ids + answer.token_ids, adapter="all")
     [scored] = llama.generate(whole, replace(GREEDY, max_tokens=1, prompt_logprobs=0))
     assert scored.prompt_logprobs[21:] == answer.logprobs
@@ -108,7 +118,9 @@ def test_another_adapters_larger_rank_changes_no_bit(llama, tiny_llama, llama_ad
     request = Request(tokens(5, 30), adapter="attention")
     with small_engine(tiny_llama, adapters={"attention": llama_adapters["attention"]}) as engine:
         assert engine.stats()["adapter_bank_bytes"] < llama.stats()["adapter_bank_bytes"] / 4
-        assert bits(engine.generate(request, GREEDY)) == bits(llama.generate(request, GREEDY))
+        results = engine.generate(request, GREEDY)
+    assert bits(results) == bits(llama.generate(request, GREEDY))
+    assert_adapted(llama, [request], results)
 
 
 @pytest.mark.once
@@ -122,6 +134,7 @@ def test_pre_emption_changes_no_bit(tiny_llama, llama_adapters, options):
         together = engine.generate(requests, params)
         assert engine.stats()["preemptions"] > 0
         assert bits(together) == bits(engine.generate(each, params)[0] for each in requests)
+        assert_adapted(engine, requests, together)
 
 
 PROGRAM = """

@@ -226,6 +226,7 @@ def test_each_row_has_its_own_adapters_head(tiny_llama, tmp_path):
             for x, y, n in zip(requests, expected, (45, 9, 20), strict=True)
         ]
         results, (_, _, accepted) = counts_of(engine, predicted, LONG)
+        assert_adapted(engine, requests, results)
     assert answers(results) == answers(expected) and accepted > 30
 
 
