@@ -67,7 +67,7 @@ def reference_suite() -> Suite:
 
 
 def lowest_suite() -> Suite:
-    tools = ["pytest", "hypothesis", "jsonschema", "openai"]
+    tools = ["pytest", "hypothesis", "jsonschema", "openai", "httpx"]  # An old Starlette tests with httpx.
     environment = Environment("lowest", requirements=[*lowest_versions(LOWEST_EXTRAS), *tools])
     return Suite(environment, "not reference and not real_weights and not kernels and not thorough")
 
