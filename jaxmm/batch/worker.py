@@ -191,7 +191,7 @@ class Worker:
         if call.stream:
             raise InputError("stream is not supported in a batch file.")
         adapter = BASE if call.model in self._names.base else call.model or self._options.adapter
-        call.fit(self._entry(call.mix or adapter).head)
+        call.fit(self._entry(call.mix or adapter))
         tasks: list[Task] = []
         for request, params in call.tasks:
             request = replace(request, cache_salt=call.cache_salt)

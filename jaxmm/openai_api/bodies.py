@@ -197,6 +197,7 @@ class ChatBody(TextBody, ConversationBody):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     parse_reasoning: bool | None = None
+    drop_first_space: bool = False
 
 
 class CompletionBody(TextBody):

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 from tokenizers import Tokenizer
 
 from jaxmm.openai_api.logprobs import Offsets, Score, TokenNames, chat_logprobs, completion_logprobs
+from jaxmm.outputs.first_space import FirstSpace, first_space_is_the_templates
 from jaxmm.outputs.reply import Reply
 from jaxmm.request import BASE, Request, Result
 
 if TYPE_CHECKING:
-    from jaxmm.checkpoints.heads import Head
+    from jaxmm.engine.entry import Entry
 
 Json = dict[str, Any]
 Delta = tuple[Json, Json]  # more fields of a chunk, and its choice
@@ -58,8 +59,8 @@ class ApiCall:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     created: int = field(default_factory=lambda: int(time.time()))
 
-    def fit(self, head: "Head | None") -> None:
-        """Settle the tasks, where they depend on the head of the model that will run them."""
+    def fit(self, entry: "Entry") -> None:
+        """Settle what depends on the model that will run the tasks: on its head, or its template."""
 
     def response(self, results: list[Result], tokenizer: Tokenizer) -> Json:
         """The body that answers the call, from one result for each task."""
@@ -178,6 +179,13 @@ class ChatCall(TextCall):
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
+    drop_first_space: bool = False
+
+    def fit(self, entry: "Entry") -> None:
+        if self.drop_first_space:
+            ((request, params),) = self.tasks
+            self.drop_first_space = first_space_is_the_templates(request, params, entry.builder)
+
     def response(self, results: list[Result], tokenizer: Tokenizer) -> Json:
         prompt_ids = self._ids("prompt_token_ids", results[0].prompt_token_ids)
         return super().response(results, tokenizer) | prompt_ids
@@ -185,13 +193,14 @@ class ChatCall(TextCall):
     def _choices(self, request: Request, result: Result, tokenizer: Tokenizer) -> Iterator[Json]:
         names = self._token_names(tokenizer)
         for piece in map(whole_piece, result.samples):
-            message = {"role": "assistant", **_content(piece.reply), "refusal": None}
+            message = {"role": "assistant", **self._content(piece.reply, FirstSpace()), "refusal": None}
             if calls := piece.reply.tool_calls:
-                message |= {"content": piece.reply.text or None, "tool_calls": list(calls)}
+                message |= {"content": message["content"] or None, "tool_calls": list(calls)}
             yield {"message": message, **self._beside_message(piece, names, has_calls=bool(calls))}
 
     def _delta_writer(self, prompt: list[int], tokenizer: Tokenizer) -> Callable[[Piece], Iterator[Delta]]:
         names = self._token_names(tokenizer)
+        first_space = FirstSpace()
         num_calls = 0
         # In a chunk of its own, since OpenAI's client counts a first chunk's log-probabilities twice.
         opening = [(self._ids("prompt_token_ids", prompt), _bare_delta(role="assistant", content=""))]
@@ -200,7 +209,7 @@ class ChatCall(TextCall):
             nonlocal num_calls
             if opening:
                 yield opening.pop()
-            content = _content(piece.reply)
+            content = self._content(piece.reply, first_space)
             for call in piece.reply.tool_calls:
                 function = call["function"]
                 index = {"index": num_calls}
@@ -212,6 +221,10 @@ class ChatCall(TextCall):
             yield {}, {"delta": content, **self._beside_message(piece, names, has_calls=num_calls > 0)}
 
         return write
+
+    def _content(self, reply: Reply, first_space: FirstSpace) -> Json:
+        text = first_space.drop(reply.text) if self.drop_first_space else reply.text
+        return {"content": text} | ({"reasoning": reply.reasoning} if reply.reasoning else {})
 
     def _beside_message(self, piece: Piece, names: TokenNames | None, *, has_calls: bool) -> Json:
         reason = "tool_calls" if has_calls and piece.finish_reason == "stop" else piece.finish_reason
@@ -269,10 +282,6 @@ class CompletionCall(TextCall):
 def server_sent_event(content: Json) -> str:
     # ASCII, since some clients take U+2028 and its like for the end of a line.
     return f"data: {json.dumps(content)}\n\n"
-
-
-def _content(reply: Reply) -> Json:
-    return {"content": reply.text} | ({"reasoning": reply.reasoning} if reply.reasoning else {})
 
 
 def _bare_delta(**delta: Any) -> Json:

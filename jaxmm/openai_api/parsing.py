@@ -65,7 +65,7 @@ def _chat(body: bodies.ChatBody, adapter: str | None) -> ApiCall:
         raise refusal("top_logprobs", "is given, which needs logprobs to be true.")
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     params = _sampling(body, max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
-    return ChatCall([(request, params)], **_delivery(body))
+    return ChatCall([(request, params)], drop_first_space=body.drop_first_space, **_delivery(body))
 
 
 def _response(body: ResponsesBody, adapter: str | None) -> ApiCall:

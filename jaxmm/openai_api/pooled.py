@@ -15,7 +15,7 @@ from jaxmm.openai_api.calls import ApiCall, Json
 from jaxmm.request import Pooling, Request, Result
 
 if TYPE_CHECKING:
-    from jaxmm.checkpoints.heads import Head
+    from jaxmm.engine.entry import Entry
 
 _BLOCK_TOKENS = 256  # of a query, so that memory does not grow with the product of two lengths
 
@@ -63,7 +63,8 @@ class ScoreCall(ScoringCall):
     queries: list[Request]
     documents: list[Request]
 
-    def fit(self, head: "Head | None") -> None:
+    def fit(self, entry: "Entry") -> None:
+        head = entry.head
         if head and head.kind == "classifier":
             if len(head.labels) > 1:
                 raise InputError(f"A score needs a classifier with one label, not {len(head.labels)}.")

@@ -1,6 +1,6 @@
 """Some templates end a prompt with "Assistant:", and so leave the space before the answer to the model.
 
-A `Result` has the exact text. The commands and batch jobs, whose text people read, drop that space.
+A `Result` has the exact text. The commands, batch jobs and the playground drop that space.
 """
 
 from collections.abc import Iterable, Iterator

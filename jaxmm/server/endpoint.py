@@ -62,7 +62,7 @@ class CallEndpoint:
         # The first use of a mix compares its parts' tokenizers, which must not hold up the event loop.
         entry = await asyncio.to_thread(find, adapter) if call.mix else find(adapter)
         tokenizer = entry.builder.tokenizer
-        call.fit(entry.head)
+        await asyncio.to_thread(call.fit, entry)  # It may render the template.
         async with self._room:
             generations: list[Generation] = []
             prepared = self._prepare(call, adapter, find, scope["caller"])

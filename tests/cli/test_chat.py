@@ -20,7 +20,7 @@ from jaxmm.outputs.generation import Sample
 from jaxmm.scheduling.sequence import TokenScore
 from scripts.random_models import write_adapter, write_llama
 from tests.support.engines import edit_json, picture
-from tests.support.scripted import HERMES
+from tests.support.scripted import HERMES, labelled_turns
 
 pytestmark = pytest.mark.once
 
@@ -187,10 +187,7 @@ def test_only_a_space_that_the_template_has_is_dropped(
     chat, engine, model, tmp_path, monkeypatch, gap, shown
 ):
     template = tmp_path / "template.jinja"
-    template.write_text(
-        "{% for m in messages %}{{ m.role }}:" + gap + "{{ m.content }}\n{% endfor %}"
-        "{% if add_generation_prompt %}assistant:{% endif %}"
-    )
+    template.write_text(labelled_turns(gap))
     script(monkeypatch, engine, " A cat")
     assert chat(model, ["Hi"], ["--num-speculative-tokens=0", "--chat-template", template]).stdout == shown
 

@@ -4,6 +4,7 @@ import base64
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -246,10 +247,13 @@ JSON = st.recursive(
 )
 
 
+PLAIN_MODEL = SimpleNamespace(head=None, builder=SimpleNamespace(puts_space_before_answers=False))
+
+
 @given(st.sampled_from(list(SMALLEST)), NAMES, JSON)
 def test_any_json_gives_a_call_or_a_400(url, name, value):
     try:
-        (call := parse(url, **{name: value})).fit(None)
+        (call := parse(url, **{name: value})).fit(PLAIN_MODEL)
         assert call.tasks
     except InputError as error:
         assert error_body(error)[0] == 400

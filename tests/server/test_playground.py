@@ -13,7 +13,7 @@ import pytest
 from scripts.benchmarks.server import CHAT, Server, as_flags, data_url
 from tests.server.test_tools_and_heads import TOOLS
 from tests.support.engines import SMALL, copy_folder, picture
-from tests.support.scripted import HERMES
+from tests.support.scripted import HERMES, labelled_turns
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -116,7 +116,8 @@ def last_turn(page, selector):
 
 
 def reply(server, messages, **fields):
-    status, body = server.call(CHAT, {"messages": messages, "max_tokens": 6, "temperature": 0} | fields)
+    as_the_page = {"messages": messages, "max_tokens": 6, "temperature": 0, "drop_first_space": True}
+    status, body = server.call(CHAT, as_the_page | fields)
     assert status == 200, body
     return body["choices"][0]["message"]
 
@@ -163,6 +164,19 @@ def test_each_model_goes_on_from_its_own_answer(page, server):
 
     press(page, "New conversation")
     assert all(body["messages"] == opening for body in send(page, "Hi"))
+
+
+@pytest.mark.parametrize(("gap", "shown"), [(" ", "a a"), ("", " a a")])
+def test_a_space_that_the_template_has_is_not_sent_back(page, server, adapters, tmp_path, gap, shown):
+    folder = copy_folder(adapters["language"], tmp_path / "spaced")
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": labelled_turns(gap)}))
+    with loaded_and_chosen(page, server, "new", folder):
+        word = server.call("/tokenize", {"prompt": " a", "add_special_tokens": False})[1]["tokens"]
+        set_fields(page, allowed_token_ids=word, max_tokens=2)
+        send(page, "Hi")
+        assert last_turn(page, ".content").text_content() == shown
+        (body,) = send(page, "More")
+    assert body["messages"][1] == {"role": "assistant", "content": shown}
 
 
 def test_images_are_chosen_dropped_and_pasted(page, server, tmp_path):

@@ -9,6 +9,7 @@ import pytest
 from jaxmm import Request, SamplingParams
 from scripts.benchmarks.server import data_url
 from tests.support.engines import copy_folder, edit_tensors, picture, tokens
+from tests.support.scripted import labelled_turns
 
 QUESTION = "What is in the picture?"
 LOOK = [
@@ -278,3 +279,26 @@ def test_metrics_count_requests_and_tokens(client, server):
     }
     assert {name: after[name] - before[name] for name in growth} == growth
     assert after["kv_pages"] == 32
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, " a a"),
+        ({"drop_first_space": True}, "a a"),
+        ({"drop_first_space": True, "add_generation_prompt": False}, " a a"),
+    ],
+)
+def test_the_templates_first_space_is_dropped_if_asked(client, server, serving, fields, expected):
+    template = json.dumps({"chat_template": labelled_turns(" ")})
+    word = server.call("/tokenize", {"prompt": " a", "add_special_tokens": False})[1]["tokens"]
+    chat = {"model": "new", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "n": 2}
+    chat["extra_body"] = fields | {"allowed_token_ids": word}
+    with serving(lambda folder: (folder / "chat_template.json").write_text(template)):
+        whole = client.chat.completions.create(**chat)
+        chunks = list(client.chat.completions.create(**chat, stream=True))
+    streamed = ["", ""]
+    for chunk in chunks:
+        (choice,) = chunk.choices
+        streamed[choice.index] += choice.delta.content
+    assert [choice.message.content for choice in whole.choices] == streamed == [expected] * 2

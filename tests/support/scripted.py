@@ -16,6 +16,14 @@ HERMES = """{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}
 {{ '<think></think>' if enable_thinking is false }}{% endif %}"""
 
 
+def labelled_turns(gap):
+    """A template that has `gap` after each role's colon, but for the one that opens an answer."""
+    return (
+        "{% for m in messages %}{{ m.role }}:" + gap + "{{ m.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+
+
 def tool(name, required=None, strict=None, **properties):
     required = list(properties) if required is None else required
     parameters = {"type": "object", "properties": properties, "required": required}

@@ -36,7 +36,9 @@ function newAnswer({ label, fields }, newMessages, settings) {
   const seen = turnsAnsweredBy(label);
   const system = settings.system ? [{ role: "system", content: settings.system }] : [];
   const history = seen.flatMap((turn) => [...turn.messages, ...turn.answers.get(label).messages()]);
-  const body = { ...fields, messages: [...system, ...history, ...newMessages], ...settings.fields };
+  const messages = [...system, ...history, ...newMessages];
+  // In the history, a space that the template writes before each answer would otherwise stand twice.
+  const body = { ...fields, messages, drop_first_space: true, ...settings.fields };
   const answered = turns.filter((turn) => [...turn.answers.values()].some((answer) => answer.isUsable));
   const note = seen.length < answered.length && `Sees ${seen.length} of ${answered.length} earlier turns.`;
   return new Answer(label, body, note);
