@@ -87,9 +87,12 @@ class Server:
         with self.send(url, body, **headers) as connection:
             response = connection.getresponse()
             data = response.read()
-        if not data.endswith(b"data: [DONE]\n\n"):
+        # /v1/responses names its events, and sends no [DONE].
+        is_stream = data.endswith(b"data: [DONE]\n\n") or data.startswith(b"event: ")
+        if not is_stream:
             return response.status, json.loads(data)
-        return response.status, [json.loads(event[6:]) for event in data.split(b"\n\n")[:-2]]
+        events = re.findall(rb"^data: (?!\[DONE\]$)(.*)$", data, re.MULTILINE)
+        return response.status, [json.loads(event) for event in events]
 
     def metrics(self) -> dict[str, float]:
         with self.send("/metrics") as connection:

@@ -308,6 +308,8 @@ def test_no_body_is_the_servers_fault(keyless, count):
         status, reply = keyless.call(url, json.dumps(body).encode())
         statuses.add(status)
         assert status == 200 or (status in (400, 404) and reply["error"]["message"]), reply
+        if isinstance(reply, list):  # A stream's status is sent before any fault.
+            assert all(event.get("error", {}).get("type") != "server_error" for event in reply), reply
 
     with beside_a_stream(keyless):
         call()
