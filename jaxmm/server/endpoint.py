@@ -11,11 +11,13 @@ from starlette.types import Receive, Scope, Send
 from tokenizers import Tokenizer
 
 from jaxmm.engine import Engine
+from jaxmm.engine.entry import Entry
 from jaxmm.engine.registry import Finder
 from jaxmm.errors import InputError
 from jaxmm.openai_api import ApiCall, ApiError, parse_body
 from jaxmm.openai_api.pooled import EmbeddingCall
 from jaxmm.outputs.generation import Generation
+from jaxmm.request import BASE
 from jaxmm.server.batcher import Batcher, CallJob
 from jaxmm.server.gate import report
 from jaxmm.server.inputs import WORKERS, InputWorkers, read_json
@@ -53,19 +55,12 @@ class CallEndpoint:
         self._room = asyncio.Semaphore(2 * self._service.plan.max_num_seqs + WORKERS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = await asyncio.to_thread(self._parse, scope["path"], scope.pop("body"))
-        if call.mix and call.model is None:  # It does not run under the default adapter.
-            call.model = self._models.served_names[0]
-        call.model, adapter = self._models.resolve(call.model)
-        find = self._service.registry.lookup()  # from here on, replacing the adapter does not touch this call
-        adapter = call.mix or adapter
-        # The first use of a mix compares its parts' tokenizers, which must not hold up the event loop.
-        entry = await asyncio.to_thread(find, adapter) if call.mix else find(adapter)
+        call, entry, find = await asyncio.to_thread(self._read_call, scope["path"], scope.pop("body"))
+        assert call.model is not None  # It is resolved.
         tokenizer = entry.builder.tokenizer
-        await asyncio.to_thread(call.fit, entry)  # It may render the template.
         async with self._room:
             generations: list[Generation] = []
-            prepared = self._prepare(call, adapter, find, scope["caller"])
+            prepared = self._prepare(call, entry, find, scope["caller"])
             while len(generations) < len(call.tasks):
                 generations += await self._inputs.in_worker(_for_a_turn, prepared)
             job = CallJob(generations, stream=call.stream)
@@ -82,22 +77,32 @@ class CallEndpoint:
         response = await asyncio.to_thread(lambda: json_response(call.response(results, tokenizer)))
         await response(scope, receive, send)
 
-    def _parse(self, url: str, body: bytearray) -> ApiCall:
-        """`ServedModels` resolves the name."""
-        served_names = self._models.served_names
-        return parse_body(url, read_json(body), base_names=served_names, logprobs_mode=self._logprobs_mode)
+    def _read_call(self, url: str, body: bytearray) -> tuple[ApiCall, Entry, Finder]:
+        """The fitted call, the model that runs it, and the lookup that found that model.
 
-    def _prepare(self, call: ApiCall, adapter: str, find: Finder, caller: int) -> Iterator[Generation]:
+        Too slow for the event loop: it may compare the tokenizers of a mix, and render a template.
+        """
+        served_names = self._models.served_names
+        call = parse_body(url, read_json(body), base_names=served_names, logprobs_mode=self._logprobs_mode)
+        if call.mix and call.model is None:  # It does not run under the default adapter.
+            call.model = served_names[0]
+        call.model, adapter = self._models.resolve(call.model)
+        find = self._service.registry.lookup()  # from here on, replacing the adapter does not touch this call
+        entry = find(call.mix or adapter)
+        call.fit(entry)
+        return call, entry, find
+
+    def _prepare(self, call: ApiCall, entry: Entry, find: Finder, caller: int) -> Iterator[Generation]:
         prepare = partial(self._service.prepare, is_streaming=call.stream, is_remote=True, call=object())
         guard = self._inputs.guard_for(caller, call.cache_salt)
         size = _CallSize(MAX_EMBEDDING_VALUES if isinstance(call, EmbeddingCall) else MAX_SCORED_VALUES)
         for index, (request, params) in enumerate(call.tasks):
             try:
-                request = guard(dataclasses.replace(request, adapter=adapter))
+                request = guard(dataclasses.replace(request, adapter=entry.name or BASE))
                 generation = prepare(request, params, find)
             except InputError as error:
                 raise InputError(str(error), index=index if len(call.tasks) > 1 else None) from None
-            size.add(generation, find(adapter).hidden_size)
+            size.add(generation, entry.hidden_size)
             yield generation
 
 
